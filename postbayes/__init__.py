@@ -1,14 +1,33 @@
 """Post-Bayesian inference for NumPyro models."""
 
-from postbayes import datasets, diagnostics, kernels, learning_rates, losses, plot, samplers
+from postbayes import (
+    datasets,
+    diagnostics,
+    families,
+    kernels,
+    learning_rates,
+    losses,
+    plot,
+    samplers,
+    weights,
+)
+from postbayes.conjugate import ConjugateFit, ConjugatePosterior
+from postbayes.distributions.exponential import ExponentialFamily
+from postbayes.distributions.intractable import Unnormalized
+from postbayes.distributions.simulator import Simulator
 from postbayes.exact import GridPosterior, GridResult
-from postbayes.gibbs import GibbsPosterior, OptimisticFit, OptimisticLikelihood
+from postbayes.gibbs import GeneralizedABC, GibbsPosterior, OptimisticFit, OptimisticLikelihood
 from postbayes.inputs import PostBayesWarning
 from postbayes.model.handler import generalize
 from postbayes.model.sites import loss_term
 from postbayes.posterior import Mode, Posterior
+from postbayes.resampling import PosteriorBootstrap
 
 __all__ = [
+    "ConjugateFit",
+    "ConjugatePosterior",
+    "ExponentialFamily",
+    "GeneralizedABC",
     "GibbsPosterior",
     "GridPosterior",
     "GridResult",
@@ -17,8 +36,12 @@ __all__ = [
     "OptimisticLikelihood",
     "PostBayesWarning",
     "Posterior",
+    "PosteriorBootstrap",
+    "Simulator",
+    "Unnormalized",
     "datasets",
     "diagnostics",
+    "families",
     "generalize",
     "kernels",
     "learning_rates",
@@ -26,4 +49,5 @@ __all__ = [
     "losses",
     "plot",
     "samplers",
+    "weights",
 ]

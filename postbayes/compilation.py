@@ -70,6 +70,11 @@ class Program:
         ]
         return replace(self, bound=(*self.bound, *leaves))
 
+    def hoisted(self) -> Program:
+        """The same function, with the work that its free arguments do not touch done now."""
+        early, late = _split(self.code, len(self.bound))
+        return Program(late, tuple(_call(Program(early, self.constants, self.bound))))
+
     def __call__(self, *arguments: Any) -> Any:
         leaves = (*self.bound, *jax.tree.leaves(arguments))
         outputs = jax.core.eval_jaxpr(self.code.jaxpr, list(self.constants), *leaves)
@@ -149,12 +154,34 @@ def _fresh_numpy_constants() -> Iterator[None]:
 def forget_compiled_code() -> None:
     jax.clear_caches()
     _interned.cache_clear()
+    _split.cache_clear()
 
 
 @functools.cache
 def _interned(code: _Code) -> _Code:
     """The first of equal codes, so that each jitted call compares them by identity."""
     return code
+
+
+@functools.cache
+def _split(code: _Code, num_bound: int) -> tuple[_Code, _Code]:
+    """The steps that need only what is bound or constant, and the rest, which read them."""
+    jaxpr = code.jaxpr
+    known = {*jaxpr.constvars, *jaxpr.invars[:num_bound]}
+    early: list[Any] = []
+    late: list[Any] = []
+    for step in jaxpr.eqns:
+        is_early = all(isinstance(each, Literal) or each in known for each in step.invars)
+        (early if is_early else late).append(step)
+        known.update(step.outvars if is_early else ())
+    read = [*(each for step in late for each in step.invars), *jaxpr.outvars]
+    passed = list(dict.fromkeys(e for e in read if not isinstance(e, Literal) and e in known))
+    first = jaxpr.replace(invars=jaxpr.invars[:num_bound], eqns=early, outvars=passed)
+    second = jaxpr.replace(constvars=passed, invars=jaxpr.invars[num_bound:], eqns=late)
+    return (
+        _interned(_Code(_fingerprint(first), jax.tree.structure([0] * len(passed)), first)),
+        _interned(_Code(_fingerprint(second), code.output_tree, second)),
+    )
 
 
 def operations(jaxpr: Any) -> set[str]:

@@ -61,6 +61,10 @@ class RadialKernel(Pytree):
     def _profile(self, squared_distance: jax.Array) -> jax.Array:
         raise NotImplementedError
 
+    def _derivatives(self, squared_distance: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The profile, and its first two derivatives in r²."""
+        raise NotImplementedError
+
     def _covariance(self, size: int, dtype: Any) -> jax.Array:
         """S, for which r² = dᵀS⁻¹d."""
         self._check_size(size)
@@ -104,6 +108,10 @@ class RBF(RadialKernel):
     def _profile(self, squared_distance: jax.Array) -> jax.Array:
         return jnp.exp(-squared_distance / 2)
 
+    def _derivatives(self, squared_distance: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        value = self._profile(squared_distance)
+        return value, -value / 2, value / 4
+
 
 class IMQ(RadialKernel):
     r"""The inverse multiquadric kernel, :math:`k(x, y) = (1 + r^2)^{-1/2}`.
@@ -126,3 +134,7 @@ class IMQ(RadialKernel):
 
     def _profile(self, squared_distance: jax.Array) -> jax.Array:
         return jax.lax.rsqrt(1 + squared_distance)
+
+    def _derivatives(self, squared_distance: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        value = self._profile(squared_distance)
+        return value, -(value**3) / 2, 3 * value**5 / 4

@@ -64,7 +64,8 @@ class Source(NamedTuple):
     """What the draws came from, for the diagnostics.
 
     `points` are the draws, unconstrained and with the chains merged; `diverging` is shaped
-    (chains, draws). `method` is the frozen object whose ``_fit(target)`` made them.
+    (chains, draws). `method` is the frozen object whose ``_fit(target)`` made them. `rates` is
+    empty if the draws are independent, and not from a Gibbs posterior.
     """
 
     method: Any
@@ -77,7 +78,7 @@ class Source(NamedTuple):
 
     @property
     def is_bayes(self) -> bool:
-        return all(
+        return bool(self.rates) and all(
             isinstance(self.losses[name], NegLogLikelihood)
             and self.rates[name] == 1
             and not site.is_term
@@ -171,14 +172,11 @@ class Posterior:
         """
         import pandas as pd
 
-        check_positive("level", level)
-        if level >= 1:
-            raise ValueError(f"`level` must be below 1, such as 0.95; got {level}.")
-        names, tails = self._names(names), ((1 - level) / 2, (1 + level) / 2)
-        parts = [self._statistics(name, (0.5, *tails)) for name in names]
+        tails, names = interval_tails(level), self._names(names)
+        parts = [self._statistics(name, (0.5, *tails.values())) for name in names]
         mean, sd, (median, *ends) = map(np.hstack, zip(*parts, strict=True))
         table = {"mean": mean, "median": median, "sd": sd}
-        table |= {f"{100 * tail:.6g}%": end for tail, end in zip(tails, ends, strict=True)}
+        table |= dict(zip(tails, ends, strict=True))
         labels = element_labels({name: self.samples[name].shape[1:] for name in names})
         return pd.DataFrame(table | self._convergence(names), index=labels)
 
@@ -275,8 +273,10 @@ class Posterior:
     def _overview(self) -> tuple[pd.DataFrame, list[str]]:
         table = self.summary()
         rates = jax.tree.map(lambda rate: float(f"{rate:.3g}"), self.learning_rate)
-        notes = [f"Posterior: {self._extent()} at learning rate {rates}"]
-        if not all(site.is_term for site in self._source.target.layout.data.values()):
+        notes = [
+            f"Posterior: {self._extent()}" + f" at learning rate {rates}" * (rates is not None)
+        ]
+        if self.loss is not None and _observed(self._source.target):
             notes.append(f"Loss: {self.loss!r}")
         for name, rows in self._by_site(self.outliers).items():
             shown = str(rows[:MAX_REPR_ROWS].tolist())[1:-1] + ", ..." * (len(rows) > MAX_REPR_ROWS)
@@ -286,11 +286,7 @@ class Posterior:
             )
         if len(table) > MAX_REPR_ROWS:
             notes.append(f"The first {MAX_REPR_ROWS} of {len(table)} parameters; see .summary()")
-        table = table.head(MAX_REPR_ROWS)
-        for column in table.columns.difference(["sd", "ess", "r_hat"]):
-            pairs = zip(table[column], table["sd"], strict=True)
-            table = table.assign(**{column: [written(value, sd / 2, 4) for value, sd in pairs]})
-        return table, notes
+        return shown_table(table), notes
 
     def _names(self, names: str | Sequence[str] | None) -> list[str]:
         if names is None:
@@ -313,6 +309,8 @@ class Posterior:
         return Statistics(values.mean(0), values.std(0, ddof=1), np.quantile(values, levels, 0))
 
     def _convergence(self, names: Sequence[str]) -> dict[str, np.ndarray]:
+        if not self._source.rates:
+            return {}
         chains = self._by_chain(np.hstack([self._columns(name) for name in names]))
         return {"ess": convergence.effective_size(chains), "r_hat": convergence.r_hat(chains)}
 
@@ -331,6 +329,23 @@ class Posterior:
             sites = self._source.target.layout.data
             field = {name: field for name, site in sites.items() if not site.is_term}
         return {name: value for name, value in field.items() if value is not None}
+
+
+def interval_tails(level: float) -> dict[str, float]:
+    """The probabilities at the ends of an equal-tailed interval, by their labels."""
+    check_positive("level", level)
+    if level >= 1:
+        raise ValueError(f"`level` must be below 1, such as 0.95; got {level}.")
+    return {f"{100 * tail:.6g}%": tail for tail in ((1 - level) / 2, (1 + level) / 2)}
+
+
+def shown_table(summary: pd.DataFrame) -> pd.DataFrame:
+    """The top of a summary, with as many digits as each sd calls for."""
+    table = summary.head(MAX_REPR_ROWS)
+    for column in table.columns.difference(["sd", "ess", "r_hat"]):
+        pairs = zip(table[column], table["sd"], strict=True)
+        table = table.assign(**{column: [written(value, sd / 2, 4) for value, sd in pairs]})
+    return table
 
 
 def element_labels(shapes: Mapping[str, tuple[int, ...]]) -> list[str]:

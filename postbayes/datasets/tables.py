@@ -67,6 +67,50 @@ def phone_calls() -> pd.DataFrame:
     return _read("phone_calls")
 
 
+def proteins() -> pd.DataFrame:
+    """The amounts of 11 signalling molecules in 7,466 human immune cells, by flow cytometry.
+
+    The table pools experiments in which different molecules were stimulated or inhibited.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A new table with a row for each cell, and a column of positive intensities for each
+        phosphorylated protein or phospholipid.
+
+    Notes
+    -----
+    The data are from Sachs, Perez, Pe'er, Lauffenburger and Nolan (2005), Causal
+    protein-signaling networks derived from multiparameter single-cell data, *Science* 308,
+    523–529. This copy is from the Causal Discovery Toolbox 0.6.0 (MIT licence, copyright 2018
+    Diviyan Kalainathan).
+
+    Examples
+    --------
+    >>> import postbayes as pb
+    >>> pb.datasets.proteins().shape
+    (7466, 11)
+    """
+    return _read("proteins")
+
+
+def protein_network() -> pd.DataFrame:
+    """The reference network that comes with `proteins`, from the same source.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A new table of 18 edges, each with its ``cause`` and ``effect``.
+
+    Examples
+    --------
+    >>> import postbayes as pb
+    >>> pb.datasets.protein_network().iloc[0].tolist()
+    ['PIP2', 'PKC']
+    """
+    return _read("protein_network")
+
+
 def _read(name: str) -> pd.DataFrame:
     import pandas as pd  # on first use, to keep `import postbayes` fast
 

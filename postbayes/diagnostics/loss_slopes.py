@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import logsumexp
 
-from postbayes.losses.base import Loss
 from postbayes.losses.hellinger import Hellinger, _on_real_line
 from postbayes.losses.log_gamma import LogGammaDivergence
 from postbayes.losses.rows import Rows
 from postbayes.losses.spread import robust_sd
+from postbayes.losses.stein import pair_sums, row_shares
 from postbayes.pytree import Pytree
 
 
@@ -70,6 +70,19 @@ class HellingerSlope(Slope):
         return super().at(summary[0], new) + summary[1].reshape(new.shape)
 
 
+@dataclass(frozen=True, eq=False)
+class KernelSteinSlope(Slope):
+    """L is a sum over pairs, so g = 2·(N·ℓ(z) − L), where ℓ pairs z with the training rows."""
+
+    def summarize(self, rows: Rows) -> Any:
+        return super().summarize(rows), self.loss._features(rows)[1].scaled(row_shares(rows))
+
+    def at(self, summary: Any, new: Rows) -> jax.Array:
+        (count, total), others = summary
+        kernel, own = self.loss._features(new)
+        return 2 * (count * pair_sums(kernel, own, others).reshape(new.shape) - total)
+
+
 def hellinger_terms(rows: Rows, loss: Hellinger, new_points: jax.Array) -> tuple[Any, Any]:
     """log ĝ at the new points, shaped (m, k), and the `gains`. The bandwidth stays as it is."""
     points, weights = rows.as_sample()
@@ -109,11 +122,3 @@ def _log_terms(loss: LogGammaDivergence, rows: Rows) -> jax.Array:
 
 def _count(rows: Rows) -> jax.Array:
     return rows.weigh(jnp.ones(rows.shape)).sum()
-
-
-def check_has_slope(loss: Loss) -> None:
-    if loss.couples_rows and not isinstance(loss, LogGammaDivergence | Hellinger):
-        raise ValueError(
-            f"The influence of a row on {type(loss).__name__}, which couples its rows, is not "
-            "known here. Use pb.diagnostics.contamination_curve with a small share."
-        )

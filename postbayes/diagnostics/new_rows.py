@@ -13,15 +13,18 @@ import numpy as np
 
 from postbayes.compilation import Program
 from postbayes.diagnostics import loss_slopes
-from postbayes.diagnostics.loss_slopes import HellingerSlope, LogGammaSlope, Slope
+from postbayes.diagnostics.loss_slopes import HellingerSlope, KernelSteinSlope, LogGammaSlope, Slope
 from postbayes.diagnostics.rows import thin
 from postbayes.inputs import check_result_size
+from postbayes.losses.bulk import Bulk
 from postbayes.losses.hellinger import Hellinger
 from postbayes.losses.log_gamma import AnchoredLogGammaDivergence, LogGammaDivergence
 from postbayes.losses.rows import Rows
 from postbayes.losses.simulation import EstimatedLoss, FrozenDraws, log_density_of, simulate
+from postbayes.losses.stein import KernelStein
 from postbayes.model import latents
 from postbayes.model.bound import Evaluation, Run
+from postbayes.model.freezing import row_means
 from postbayes.model.target import Target
 
 SIMULATION_BUDGET = 2**25
@@ -60,7 +63,8 @@ class NewRows:
     def _slope(self, name: str, num_points: int) -> Slope:
         source = self.post._source
         loss, is_new = source.losses[name], self.target is not source.target
-        loss_slopes.check_has_slope(loss)
+        if isinstance(loss, KernelStein):
+            return KernelSteinSlope(loss, loss)
         if isinstance(loss, Hellinger):
             return self._hellinger(name, loss)
         new_loss = loss
@@ -69,6 +73,11 @@ class NewRows:
             new_loss = replace(loss, log_r=np.median(log_r, axis=0), heed=heed.mean(0))
         elif is_new and isinstance(loss, EstimatedLoss) and loss._frozen is not None:
             new_loss = replace(loss, _frozen=self._draws(name, loss._frozen, num_points))
+        elif (
+            is_new and isinstance(bulk := getattr(loss, "weight", 0), Bulk) and len(bulk.center) > 1
+        ):
+            means = np.median(self._at_fit(name, row_means), axis=0)
+            new_loss = replace(loss, weight=replace(bulk, center=means))
         return (LogGammaSlope if isinstance(loss, LogGammaDivergence) else Slope)(loss, new_loss)
 
     def _hellinger(self, name: str, loss: Hellinger) -> Slope:

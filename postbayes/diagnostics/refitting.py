@@ -66,6 +66,12 @@ def source_of(name: str, post: Any) -> Any:
             f"`{name}` must be a posterior, such as pb.GibbsPosterior(model).fit(y); "
             f"got a {type(post).__name__}."
         )
+    if not post._source.rates:
+        raise ValueError(
+            f"This diagnostic needs a Gibbs posterior, and `{name}` is from "
+            f"{type(post._source.method).__name__}. Use pb.diagnostics.contamination_curve or "
+            "pb.diagnostics.coverage, which take any method."
+        )
     return post._source
 
 

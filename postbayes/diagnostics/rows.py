@@ -14,6 +14,7 @@ from postbayes.compilation import in_parallel
 from postbayes.inputs import as_key, draw_keys
 from postbayes.losses.density_power import DensityPowerLoss
 from postbayes.losses.rows import Rows
+from postbayes.losses.stand_ins import rough_log_density
 from postbayes.model.bound import Evaluation
 from postbayes.model.target import Losses, RowFit, Target
 
@@ -101,7 +102,9 @@ def _fits_as_badly(
         except NotImplementedError:
             continue
         rows = Rows(rows.distribution, replicate, None)
-        fit = loss._log_heed(rows) if isinstance(loss, DensityPowerLoss) else rows.log_density()
+        fit = (
+            loss._log_heed(rows) if isinstance(loss, DensityPowerLoss) else rough_log_density(rows)
+        )
         # Rounding must not break a tie, such as that of all rows under a uniform law.
         slack = math.sqrt(jnp.finfo(fit.dtype).eps)
         worse[name] = (fit <= typical[name] + slack).astype(jnp.int32)

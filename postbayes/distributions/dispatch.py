@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution
 
 from postbayes.distributions.components import require_density
+from postbayes.distributions.intractable import as_intractable
 from postbayes.distributions.quadrature import quadrature_log_integral
 from postbayes.distributions.registry import registered_form
 from postbayes.distributions.summation import summed_log_integral
@@ -64,6 +65,8 @@ def dispatch(distribution: Distribution, power: Array) -> Array:
 
 def numerical(distribution: Distribution, power: Array) -> Array:
     """log I from the distribution's ``log_prob``."""
+    if law := as_intractable(distribution):
+        raise ValueError(law._advice)
     require_density(distribution)
     rule = summed_log_integral if distribution.is_discrete else quadrature_log_integral
     return rule(distribution, power)

@@ -42,7 +42,9 @@ class Peak(NamedTuple):
 def find_peaks(surface: Surface, rng: np.random.Generator) -> list[Peak]:
     """The peaks that could matter, by falling mass."""
     target = surface.target
-    starts = [fit.point for fit in modes.ordinary_fits(target, rng)] + _dips(surface)
+    starts = [fit.point for fit in modes.ordinary_fits(target, rng, surface.losses)] + _dips(
+        surface
+    )
     energy = target.energy(surface.losses, surface.rates)
     minima = modes.descend(target, [(energy, start) for start in starts])
     points = np.array([minimum.point for minimum in minima])

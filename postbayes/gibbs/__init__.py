@@ -1,6 +1,7 @@
-"""Gibbs posteriors by Markov chain Monte Carlo, and the optimistically weighted likelihood."""
+"""Gibbs posteriors by MCMC, the optimistically weighted likelihood, and generalised ABC."""
 
+from postbayes.gibbs.abc import GeneralizedABC
 from postbayes.gibbs.method import GibbsPosterior
 from postbayes.gibbs.optimistic import OptimisticFit, OptimisticLikelihood
 
-__all__ = ["GibbsPosterior", "OptimisticFit", "OptimisticLikelihood"]
+__all__ = ["GeneralizedABC", "GibbsPosterior", "OptimisticFit", "OptimisticLikelihood"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -52,10 +53,10 @@ def calibrate(target: Target, scoring: Scoring, pilot: Pilot, rng: np.random.Gen
     if not modes.is_searchable(target):
         return _by_pilots(target, scoring, rates, None, pilot)
 
-    fits = modes.ordinary_fits(target, rng)
+    fits = modes.ordinary_fits(target, rng, scoring.losses)
     starts = [fit.point for fit in fits]
     modes.check_integrals(target, scoring.losses, starts)
-    rates |= _first_rates(scoring, lambda losses: traces_at_mode(target, losses, fits[0]))
+    rates |= _first_rates(target, scoring, lambda losses: traces_at_mode(target, losses, fits[0]))
     for number in range(MAX_ROUNDS):
         found = modes.search(target, scoring.losses, rates, starts)
         if not (found and found[0].minimum.is_mode):
@@ -115,12 +116,14 @@ def _by_pilots(
         losses = scoring.anchored_at(near.snapshot)
     elif not all(isinstance(loss, NegLogLikelihood) for loss in losses.values()):
         # Far from the data a robust loss has no slope, so the likelihood leads the way there.
-        draws = pilot(target.ordinary_energy(), start)
+        draws = pilot(target.ordinary_energy(None, losses), start)
         modes.check_integrals(target, losses, [draws.points.mean((0, 1)), *thin(draws.points, 15)])
         start, rows = draws.end, summarize_rows(target, losses, draws.points)
         anchors = {n: (rows[n].median.log_r, np.ones_like(target.weights[n])) for n in rows}
         losses = scoring.anchored(anchors, cap=math.inf)
-        rates |= _first_rates(scoring, lambda ls: traces_from_draws(target, ls, _merged(draws)))
+        rates |= _first_rates(
+            target, scoring, partial(traces_from_draws, target, points=_merged(draws))
+        )
 
     is_settled = not (scoring.to_anchor or scoring.traced)
     for _ in range(MAX_ROUNDS):
@@ -149,15 +152,14 @@ def _by_pilots(
     )
 
 
-def _first_rates(scoring: Scoring, measure: Callable[[Losses], dict[str, Traces]]) -> Rates:
+def _first_rates(
+    target: Target, scoring: Scoring, measure: Callable[[Losses], dict[str, Traces]]
+) -> Rates:
     """Rates at which each loss pulls as hard as the likelihood, whatever the loss's units."""
     names = [n for n in scoring.traced if not isinstance(scoring.losses[n], NegLogLikelihood)]
     if not names:
         return {}
-    own, ordinary = (
-        measure(scoring.losses),
-        measure(dict.fromkeys(scoring.losses, NegLogLikelihood())),
-    )
+    own, ordinary = measure(scoring.losses), measure(target.guides(scoring.losses))
     with np.errstate(all="ignore"):
         rates = {name: np.sqrt(ordinary[name].variance / own[name].variance) for name in names}
     return {name: float(rate) for name, rate in rates.items() if 0 < rate < np.inf}

@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy.special import logsumexp, xlogy
 
 from postbayes import progress
 from postbayes.compilation import Program
-from postbayes.losses.rows import multiply
 from postbayes.model.bound import Evaluation
 from postbayes.model.modes import NUDGE
 from postbayes.model.newton import minimize
@@ -145,16 +143,11 @@ def _subset(rows: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray
     return np.isin(np.arange(rows.size), chosen).reshape(rows.shape)
 
 
-def _log_prior(at: Evaluation) -> jax.Array:
-    """With no Jacobian, so that a flat prior gives the maximum of the likelihood."""
-    priors = [s for name, s in at.trace.items() if s["type"] == "sample" and name not in at.rows]
-    terms = (multiply(s["scale"], s["fn"].log_prob(s["value"])).sum() for s in priors)
-    return sum(terms, jnp.zeros(()))
-
-
 def _log_densities(at: Evaluation) -> tuple[jax.Array, dict[str, jax.Array]]:
-    return _log_prior(at), {name: rows.log_density() for name, rows in at.rows.items()}
+    return at.bare_log_prior(), {name: rows.log_density() for name, rows in at.rows.items()}
 
 
 def _energy(at: Evaluation) -> jax.Array:
-    return -_log_prior(at) - sum(rows.weigh(rows.log_density()).sum() for rows in at.rows.values())
+    return -at.bare_log_prior() - sum(
+        rows.weigh(rows.log_density()).sum() for rows in at.rows.values()
+    )

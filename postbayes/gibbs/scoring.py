@@ -17,7 +17,7 @@ from postbayes.losses.log_gamma import (
     normal_rate,
 )
 from postbayes.model import sites
-from postbayes.model.freezing import frozen_losses
+from postbayes.model.freezing import frozen_losses, site_losses
 from postbayes.model.target import Losses, Rates, Snapshot, Target
 
 
@@ -45,12 +45,8 @@ class Scoring:
         freeze: Callable[[Target, Losses], Losses] = frozen_losses,
     ) -> Scoring:
         """Read the user's options. `gamma_factor` multiplies a γ that they left to us."""
-        given, data = sites.read_losses(loss), target.layout.data
-        sites.check_site_names("loss", given, data)
+        losses, data = site_losses(target, loss), target.layout.data
         sites.check_site_names("learning_rate", learning_rate, data)
-        losses = {name: sites.loss_for(given, name, site.is_term) for name, site in data.items()}
-        for name in data:
-            sites.check_enough_rows(name, losses[name], target.counts[name])
         losses = freeze(target, losses)
         to_anchor = tuple(name for name in data if type(losses[name]) is LogGammaDivergence)
         has_auto_gamma, normal_rates, fixed_rates = False, {}, {}
@@ -62,7 +58,7 @@ class Scoring:
                 normal_rates[name] = normal_rate(float(own.gamma), site.event_size)
             if not isinstance(learning_rate, str):
                 fixed_rates[name] = float(sites.rate_for(learning_rate, name))
-            elif isinstance(given, Mapping) and name not in given and not site.is_term:
+            elif isinstance(loss, Mapping) and name not in loss and not site.is_term:
                 fixed_rates[name] = 1.0
             elif target.counts[name] < sites.MIN_COUPLED_ROWS:
                 raise ValueError(

@@ -150,7 +150,7 @@ def _resample(problem: Problem, rng: np.random.Generator) -> dict[str, np.ndarra
         shares, size = weights / weights.sum(), max(2, round(weights.sum()))
         counts = rng.multinomial(size, shares.ravel()).reshape(weights.shape)
         change = counts / (size * np.where(weights > 0, shares, 1)) - 1
-        damping = math.sqrt(problem.losses[name]._variance_inflation)
+        damping = problem.losses[name]._weight_damping
         resample[name] = np.where(weights > 0, 1 + change / damping, 0)
     return resample
 

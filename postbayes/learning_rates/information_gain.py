@@ -13,8 +13,8 @@ from postbayes.compilation import Program
 from postbayes.inputs import as_key, draw_keys, warn
 from postbayes.learning_rates.base import Problem, Rule
 from postbayes.losses.likelihood import NegLogLikelihood
-from postbayes.model import latents, modes
-from postbayes.model.bound import Evaluation, Run
+from postbayes.model import modes, predictive
+from postbayes.model.bound import Evaluation
 from postbayes.model.target import Rates
 
 NUM_DRAWS = 4000
@@ -90,18 +90,7 @@ def _bayes_fit(problem: Problem) -> np.ndarray:
 def _prior_draws(problem: Problem) -> np.ndarray:
     target, keys = problem.target, draw_keys(problem.rng, NUM_DRAWS)
 
-    def draw(run: Run, key: jax.Array) -> jax.Array:
-        trace = run(lambda site: None, as_key(key))
-        sites = (trace[name] for name in target.layout.latents)
-        return latents.flatten({s["name"]: latents.to_support(s).inv(s["value"]) for s in sites})
-
-    try:
-        program = target.bound.program(draw, keys[0])
-    except NotImplementedError:
-        raise ValueError(
-            "InformationGain averages over the prior, and this one cannot be sampled. Give every "
-            "latent site a proper prior, or use another rule."
-        ) from None
+    program = predictive.prior_sampler(target, "InformationGain")
     if target.layout.factors:  # They belong to the prior, and running the model ignores them.
         return problem.draw(dict.fromkeys(problem.rates, 0.0), NUM_DRAWS)
     return program.map(keys)

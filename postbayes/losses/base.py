@@ -47,6 +47,12 @@ class Loss(Pytree):
     _variance_inflation: ClassVar[float] = 1.0
     """How far the scatter of the rows' gradients overstates the variance of their sum."""
 
+    _weight_damping: ClassVar[float] = 1.0
+    """How far a change of row weights overstates the effect of the same change of data."""
+
+    _has_fixed_work: ClassVar[bool] = False
+    """Whether much of its cost does not depend on θ, and so is worth doing once."""
+
     _is_unbiased: ClassVar[bool] = False
     """Whether a simulated estimate has the right mean, and its gradient too."""
 

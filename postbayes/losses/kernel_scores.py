@@ -45,6 +45,18 @@ class PairwiseScore(EstimatedLoss):
             function, rows, self._draws(rows)
         )
 
+    def _score(self, expectations: Expectations) -> jax.Array:
+        raise NotImplementedError
+
+    def _log_heed_from(self, expectations: Callable[[], Expectations]) -> jax.Array | None:
+        return None
+
+    def _row_losses(self, rows: Rows) -> jax.Array:
+        return self._score(self._expectations(rows))
+
+    def _log_heed(self, rows: Rows) -> jax.Array | None:
+        return self._log_heed_from(lambda: self._expectations(rows))
+
 
 def auto_kernel(sds: jax.Array) -> RBF:
     """The kernel that weighs a Normal's rows as the default γ does, given each coordinate's sd."""
@@ -136,14 +148,13 @@ class MMD(PairwiseScore):
     def _closed_form(self, function: Any, rows: Rows) -> Expectations | None:
         return expectations.gaussian_kernel(function, rows)
 
-    def _row_losses(self, rows: Rows) -> jax.Array:
-        with_data, with_itself = self._expectations(rows)
-        return with_itself - 2 * with_data
+    def _score(self, expectations: Expectations) -> jax.Array:
+        return expectations.with_itself - 2 * expectations.with_data
 
-    def _log_heed(self, rows: Rows) -> jax.Array | None:
+    def _log_heed_from(self, expectations: Callable[[], Expectations]) -> jax.Array | None:
         if not isinstance(self.kernel, str | RadialKernel):
             return None  # Another kernel need not fade with distance, nor be positive.
-        with_data, with_itself = self._expectations(rows)
+        with_data, with_itself = expectations()
         tiny = jnp.finfo(with_data.dtype).tiny
         return jnp.log(jnp.maximum(with_data, tiny)) - jnp.log(jnp.maximum(with_itself, tiny))
 
@@ -185,9 +196,8 @@ class Energy(PairwiseScore):
     def _closed_form(self, function: Any, rows: Rows) -> Expectations | None:
         return expectations.absolute_difference(rows)
 
-    def _row_losses(self, rows: Rows) -> jax.Array:
-        with_data, with_itself = self._expectations(rows)
-        return 2 * with_data - with_itself
+    def _score(self, expectations: Expectations) -> jax.Array:
+        return 2 * expectations.with_data - expectations.with_itself
 
 
 def _distance(x: jax.Array, y: jax.Array) -> jax.Array:

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax.typing import ArrayLike
 
+from postbayes.distributions.intractable import unwrapped
+
 
 class Rows(NamedTuple):
     """`weights` is None when every row counts once. A row of weight 0 holds a harmless value.
@@ -45,6 +47,12 @@ class Rows(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         """One element a row."""
         return self.y.shape[: self.y.ndim - self.distribution.event_dim]
+
+    @property
+    def are_iid(self) -> bool:
+        """Whether all the rows have one law."""
+        shape = unwrapped(self.distribution).shape()
+        return math.prod(shape[: max(0, len(shape) - self.distribution.event_dim)]) == 1
 
     def log_density(self) -> jax.Array:
         """log p(y), unweighted."""

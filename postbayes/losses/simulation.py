@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from postbayes.distributions.intractable import as_intractable
 from postbayes.inputs import check_count
 from postbayes.losses.base import Loss
 from postbayes.losses.rows import Rows
@@ -97,7 +98,9 @@ def simulate(rows: Rows, key: jax.Array, count: int) -> jax.Array:
         )
     try:
         return law.expand(rows.shape).sample(key, (count,))
-    except NotImplementedError:
+    except NotImplementedError as error:
+        if as_intractable(law):
+            raise ValueError(str(error)) from None
         raise ValueError(
             f"The loss needs draws from {type(law).__name__}, which has no `sample` method. Add "
             "one, or use pb.losses.LogGammaDivergence(), which needs only the density."
@@ -110,7 +113,7 @@ def log_density_of(rows: Rows, values: jax.Array) -> jax.Array:
 
 
 def _differentiable(rows: Rows, values: jax.Array) -> Draws:
-    if rows.distribution.has_rsample:
+    if rows.distribution.has_rsample or as_intractable(rows.distribution):
         return Draws(values)
     # Weights of 1 with the score as their slope make the gradient unbiased too.
     values = jax.lax.stop_gradient(values)

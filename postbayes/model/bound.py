@@ -17,6 +17,7 @@ from postbayes.arguments import FORMS, Arguments, Form
 from postbayes.compilation import Program
 from postbayes.inputs import warn
 from postbayes.losses.rows import Rows, multiply
+from postbayes.losses.stand_ins import Lack, lack_of
 from postbayes.model import latents, sites
 from postbayes.model.handler import check_not_generalized
 from postbayes.model.sites import Message
@@ -92,6 +93,8 @@ class DataSite(NamedTuple):
     is_term: bool
     is_mixture: bool
     is_discrete: bool
+    is_iid: bool
+    lacks: Lack
 
 
 class Layout(NamedTuple):
@@ -167,7 +170,8 @@ def _describe(site: Message, arguments: Arguments) -> DataSite:
         _check_no_column(name, rows.shape, arguments)
     event_size = max(1, math.prod(rows.distribution.event_shape))
     is_mixture = any(hasattr(rows.distribution, sign) for sign in ("mixture_size", "gate"))
-    return DataSite(rows.shape, event_size, is_term, is_mixture, site["fn"].support.is_discrete)
+    kind = is_term, is_mixture, site["fn"].support.is_discrete, rows.are_iid
+    return DataSite(rows.shape, event_size, *kind, lack_of(rows))
 
 
 def _check_no_column(name: str, shape: tuple[int, ...], arguments: Arguments) -> None:
@@ -188,6 +192,12 @@ class Evaluation(NamedTuple):
     rows: dict[str, Rows]
     params: dict[str, Any]
     trace: Trace
+
+    def bare_log_prior(self) -> jax.Array:
+        """With no Jacobian, so that a flat prior gives the minimum of the loss."""
+        priors = [s for n, s in self.trace.items() if s["type"] == "sample" and n not in self.rows]
+        terms = (multiply(s["scale"], s["fn"].log_prob(s["value"])).sum() for s in priors)
+        return sum(terms, jnp.zeros(()))
 
 
 def evaluate(

@@ -12,9 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.distributions.simulator import NO_GRADIENT
 from postbayes.inputs import as_key, draw_keys, warn
+from postbayes.losses.bulk import Bulk
 from postbayes.losses.hellinger import Hellinger
 from postbayes.losses.kernel_scores import MMD, auto_kernel
+from postbayes.losses.rows import Rows
 from postbayes.losses.simulation import (
     NUM_SIMULATIONS,
     EstimatedLoss,
@@ -23,7 +26,10 @@ from postbayes.losses.simulation import (
     simulate,
 )
 from postbayes.losses.spread import robust_sd, typical_size
-from postbayes.model import modes
+from postbayes.losses.stand_ins import lack_of
+from postbayes.losses.stein import SteinLoss
+from postbayes.losses.stein_operator import box_of
+from postbayes.model import modes, sites
 from postbayes.model.bound import Evaluation
 from postbayes.model.target import Losses, Target
 
@@ -33,16 +39,27 @@ NUM_RECENTERINGS = 4
 Starts = Callable[[], list[np.ndarray]]
 
 
+def site_losses(target: Target, loss: Any) -> Losses:
+    """Each data site's loss, from a user's loss or dict of them."""
+    given, data = sites.read_losses(loss), target.layout.data
+    sites.check_site_names("loss", given, data)
+    losses = {name: sites.loss_for(given, name, site.is_term) for name, site in data.items()}
+    for name in data:
+        sites.check_enough_rows(name, losses[name], target.counts[name])
+    return losses
+
+
 def frozen_losses(target: Target, losses: Losses, seed: int = 0, least_draws: int = 0) -> Losses:
     """The losses as deterministic functions of θ, with nothing left to choose.
 
     `least_draws` raises the number of frozen simulations, and leaves that of fresh ones alone.
     """
     rng = np.random.default_rng(seed)
+    _check_laws(target, losses)
 
     @cache
     def starts() -> list[np.ndarray]:
-        fits = modes.ordinary_fits(target, rng) if modes.is_searchable(target) else []
+        fits = modes.ordinary_fits(target, rng, losses) if modes.is_searchable(target) else []
         return [fit.point for fit in fits if np.isfinite(fit.energy)]
 
     frozen: dict[str, Any] = dict(losses)
@@ -52,6 +69,8 @@ def frozen_losses(target: Target, losses: Losses, seed: int = 0, least_draws: in
         if isinstance(loss, Hellinger) and not loss._is_frozen:
             estimate = target.program(_log_estimates, {name: loss}).run(target.start.point)
             frozen[name] = replace(loss, _frozen=estimate[name])
+        if isinstance(loss, SteinLoss) and loss._is_automatic:
+            frozen[name] = _fixed_to_bulk(target, name, losses, starts)
 
     # Any other loss has no doubts, and is spared the tracing.
     if choosy := {n: loss for n, loss in frozen.items() if isinstance(loss, Hellinger | MMD)}:
@@ -67,6 +86,14 @@ def frozen_losses(target: Target, losses: Losses, seed: int = 0, least_draws: in
             if not _is_reparameterized(target, name):
                 reweighted.append(name)
     return _simulate_at_mode(target, frozen, reweighted, starts, rng) if reweighted else frozen
+
+
+def _check_laws(target: Target, losses: Losses) -> None:
+    """Let a loss refuse a law now, by tracing it, and not after a search."""
+    if any(site.lacks or losses[n]._has_fixed_work for n, site in target.layout.data.items()):
+        target.program(_shares, losses)
+    if any(site.lacks == "gradient" for site in target.layout.data.values()):
+        raise ValueError(NO_GRADIENT)
 
 
 def simulated_sites(target: Target, losses: Losses) -> list[str]:
@@ -93,28 +120,68 @@ def _noise_sds(target: Target, name: str, starts: Starts) -> Any:
     def sds(at: Evaluation) -> list[jax.Array]:
         rows = at.rows[name]
         points, weights = rows.as_sample()
-        if not rows.distribution.batch_shape:
+        if (means := row_means(rows)) is None:
             return [robust_sd(points, weights)]
-        try:
-            mean = jnp.broadcast_to(rows.distribution.mean, rows.y.shape)
-        except NotImplementedError:
-            return [robust_sd(points, weights)]
-        center = jnp.where(jnp.isnan(mean), getattr(rows.distribution, "loc", jnp.inf), mean)
-        gaps = points - center.reshape(points.shape)
+        gaps = points - means
         # A rough fit passes through as many rows as it has parameters.
         inflation = 1 + 5 / jnp.maximum(weights.sum() - target.layout.size, 1)
         return [robust_sd(points, weights), inflation * typical_size(gaps, weights)]
 
     program = target.program(sds)
     marginal, *residual = program.run(target.start.point)
-    points = starts() if residual else []
-    if len(points) and target.counts[name] < 5 * target.layout.size:
-        points = points[:1]  # With so few rows, a fit to a subset could match half of them.
+    points = _rough_fits(target, name, starts) if residual else []
     return np.min([marginal, *(program.run(point)[1] for point in points)], axis=0)
+
+
+def _rough_fits(target: Target, name: str, starts: Starts) -> list[np.ndarray]:
+    # With few rows, a fit to a subset could match half of them.
+    return starts()[: 1 if target.counts[name] < 5 * target.layout.size else None]
+
+
+def row_means(rows: Rows) -> jax.Array | None:
+    """Shaped (n, k), if the rows' laws differ and have a mean or can be simulated."""
+    law = rows.distribution
+    if rows.are_iid:
+        return None
+    if lack_of(rows) == "density":
+        mean = jnp.median(simulate(rows, jax.random.key(0), NUM_SIMULATIONS), 0)
+    else:
+        try:
+            mean = jnp.broadcast_to(law.mean, rows.y.shape)
+        except NotImplementedError:
+            return None
+    center = jnp.where(jnp.isnan(mean), getattr(law, "loc", jnp.inf), mean)
+    return center.reshape(rows.as_sample()[0].shape)
+
+
+def _fixed_to_bulk(target: Target, name: str, losses: Losses, starts: Starts) -> SteinLoss:
+    """Centre the weight on the data or, in a regression, on a robust fit's means."""
+    loss: Any = losses[name]
+
+    def measure(at: Evaluation) -> list[tuple[jax.Array, SteinLoss]]:
+        rows = at.rows[name]
+        box, means = box_of(rows), row_means(rows)
+        centers = [None] if means is None else [None, means]
+        bulks = [Bulk.measure(*rows.as_sample(), box, center) for center in centers]
+        return [(jnp.log(bulk.line_scale).sum(), loss._fixed_to(bulk, box)) for bulk in bulks]
+
+    program = target.program(measure)
+    (width, fixed), *about_means = program.run(target.start.point)
+    if about_means and (points := _rough_fits(target, name, starts)):
+        point = min(points, key=lambda point: np.nan_to_num(program.run(point)[1][0], nan=np.inf))
+        # The rough fit passes through a few rows. One descent under its weight uses them all.
+        rough = target.guides(losses) | {name: program.run(point)[1][1]}
+        energy = target.energy(rough, target.ordinary_rates)
+        (refined,) = modes.descend(target, [(energy, point)])
+        own_width, own = program.run(refined.point if refined.is_mode else point)[1]
+        fixed = own if own_width < width else fixed
+    return jax.tree.map(lambda leaf: leaf if leaf.ndim else float(leaf), fixed)
 
 
 def _is_reparameterized(target: Target, name: str) -> bool:
     """Whether draws are a smooth function of θ and noise. Rejection sampling is not, nor cheap."""
+    if target.layout.data[name].lacks:
+        return True  # A simulator has no density with which to reweight.
     smooth = []
 
     def draws(at: Evaluation) -> jax.Array:

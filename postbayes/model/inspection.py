@@ -12,6 +12,7 @@ from postbayes.arguments import Arguments, first_position
 from postbayes.compilation import Program
 from postbayes.inputs import warn
 from postbayes.losses.rows import Rows, multiply
+from postbayes.losses.stand_ins import rough_log_density
 from postbayes.model import latents, sites
 from postbayes.model.bound import BoundModel, Layout, Run, evaluate
 from postbayes.model.indexing import check_indices
@@ -83,7 +84,7 @@ def _site_report(site: Message) -> SiteReport:
         value,  # type: ignore[arg-type]
         rows.weigh(jnp.ones(rows.shape)),  # type: ignore[arg-type]
         jnp.broadcast_to(in_support, rows.shape),  # type: ignore[arg-type]
-        rows.log_density(),  # type: ignore[arg-type]
+        rough_log_density(rows),  # type: ignore[arg-type]
     )
 
 

@@ -12,6 +12,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 
+from postbayes.distributions.intractable import unwrapped
 from postbayes.model.sites import Message
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -79,7 +80,7 @@ def central_value(site: Message) -> jax.Array:
 
 def prior_spread(site: Message) -> Any:
     """The prior's rough width in unconstrained coordinates. Logs and logits have no units."""
-    base = _unwrapped(site["fn"])
+    base = unwrapped(site["fn"])
     if base.support is constraints.real and hasattr(base, "scale"):
         return base.scale
     if isinstance(base, dist.MultivariateNormal):
@@ -87,16 +88,9 @@ def prior_spread(site: Message) -> Any:
     return 1.0
 
 
-def _unwrapped(distribution: dist.Distribution) -> dist.Distribution:
-    wrappers = dist.ExpandedDistribution | dist.Independent | dist.MaskedDistribution
-    while isinstance(distribution, wrappers):
-        distribution = distribution.base_dist
-    return distribution
-
-
 def _middle(distribution: dist.Distribution) -> Any:
     """A median or a mean, without drawing: a sampler would take a second to compile."""
-    base = _unwrapped(distribution)
+    base = unwrapped(distribution)
     if isinstance(base, dist.HalfCauchy):
         return base.scale
     if isinstance(base, dist.Cauchy | dist.StudentT):

@@ -16,6 +16,8 @@ from postbayes.model.target import Losses, Rates, Snapshot, Target
 NUM_STARTS = 32
 """With 15% outliers and ten parameters, 99% of searches then have a start with none."""
 
+NUM_SCATTERED = 6
+
 MANY_PARAMETERS = 30
 """Beyond this a subset is rarely clean and each Hessian is dear, so the starts are thinned."""
 
@@ -63,8 +65,13 @@ def descend(target: Target, tasks: Sequence[tuple[Program, np.ndarray]]) -> list
     return minima
 
 
-def ordinary_fits(target: Target, rng: np.random.Generator) -> list[Minimum]:
-    """The ordinary mode on all rows, then on random subsets just large enough to fit."""
+def ordinary_fits(
+    target: Target, rng: np.random.Generator, losses: Losses | None = None
+) -> list[Minimum]:
+    """The ordinary mode on all rows, then on random subsets just large enough to fit.
+
+    A site with no likelihood needs the fit's `losses`, to choose what stands in for it.
+    """
     size = target.layout.size
     count = max(3, NUM_STARTS * MANY_PARAMETERS // max(size, MANY_PARAMETERS))
     if max(target.counts.values()) <= size + 2:
@@ -72,14 +79,31 @@ def ordinary_fits(target: Target, rng: np.random.Generator) -> list[Minimum]:
     everything = {name: weights > 0 for name, weights in target.weights.items()}
     # At logits of exactly 0, where the prior's centre puts them, NumPyro's gradient is wrong.
     start = target.start.point + NUDGE * target.start.spread * np.cos(np.arange(size))
+    if any(site.lacks == "density" for site in target.layout.data.values()):
+        return _from_scattered_starts(target, target.ordinary_energy(None, losses), start, rng)
     fits: list[Minimum] = []
     for batch in np.array_split(np.arange(count), 1 + count * target.num_rows // 2**23):
         subsets = [
             {name: _subset(rows, size + 2, rng) if i else rows for name, rows in everything.items()}
             for i in batch
         ]
-        fits += descend(target, [(target.ordinary_energy(s), start) for s in subsets])
+        fits += descend(target, [(target.ordinary_energy(s, losses), start) for s in subsets])
     return fits
+
+
+def _from_scattered_starts(
+    target: Target, energy: Program, start: np.ndarray, rng: np.random.Generator
+) -> list[Minimum]:
+    """For a simulator, where a fit to a few rows would be all noise. The best comes first."""
+    offsets = np.linspace(0, 1, NUM_SCATTERED)[:, None] * rng.normal(
+        size=(NUM_SCATTERED, start.size)
+    )
+    fits = descend(target, [(energy, start + target.start.spread * each) for each in offsets])
+    distinct: list[Minimum] = []
+    for fit in sorted(fits, key=lambda fit: fit.energy):
+        if not any(distance(other, fit.point) < 1 for other in distinct):
+            distinct.append(fit)
+    return distinct
 
 
 def _subset(rows: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:

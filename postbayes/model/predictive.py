@@ -35,6 +35,23 @@ def constrain(target: Target, points: np.ndarray) -> dict[str, np.ndarray]:
     return dict(zip(names, target.program(values).map(points), strict=True))
 
 
+def prior_sampler(target: Target, user: str) -> Program:
+    """From raw key data to an unconstrained draw from the prior, ignoring any factors."""
+
+    def draw(run: Run, key: jax.Array) -> jax.Array:
+        trace = run(lambda site: None, as_key(key))
+        sites = (trace[name] for name in target.layout.latents)
+        return latents.flatten({s["name"]: latents.to_support(s).inv(s["value"]) for s in sites})
+
+    try:
+        return target.bound.program(draw, np.zeros(2, np.uint32))
+    except NotImplementedError:
+        raise ValueError(
+            f"{user} draws from the prior, and this one cannot be sampled. Give every latent site "
+            "a proper prior."
+        ) from None
+
+
 def log_likelihoods(target: Target, points: np.ndarray) -> dict[str, np.ndarray]:
     """Each row's log density at each point. A site with dropped rows is flattened to the rest."""
     size = sum(weights.size for weights in target.weights.values())

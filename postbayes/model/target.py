@@ -18,6 +18,7 @@ from postbayes.inputs import as_key
 from postbayes.losses.base import Loss
 from postbayes.losses.density_power import DensityPowerLoss
 from postbayes.losses.likelihood import NegLogLikelihood
+from postbayes.losses.stand_ins import guide, rough_log_density
 from postbayes.model.bound import BoundModel, Evaluation, Layout, Run, evaluate, read_layout
 from postbayes.model.handler import tempered
 from postbayes.model.inspection import Report, inspect, reporter
@@ -109,16 +110,31 @@ class Target:
         self, losses: Losses, rates: Rates, row_weights: Mapping[str, np.ndarray] | None = None
     ) -> Program:
         """Σ λ·L − log prior."""
-        return self.program(_energy, losses, rates, row_weights=row_weights)
+        program = self.program(_energy, losses, rates, row_weights=row_weights)
+        # Reweighted energies come by the hundred, and each would hold its own copy of that work.
+        if row_weights is None and any(loss._has_fixed_work for loss in losses.values()):
+            return program.hoisted()
+        return program
 
     def estimated_energy(self, losses: Losses, rates: Rates) -> Program:
         """Σ λ·L from fresh simulations, and −log prior apart, given a point and raw key data."""
         return self.program(_estimated_energy, losses, rates, extras=(np.zeros(2, np.uint32),))
 
-    def ordinary_energy(self, row_weights: Mapping[str, np.ndarray] | None = None) -> Program:
-        """Minus the log joint density, with loss terms at `ordinary_rates`."""
-        losses: Losses = dict.fromkeys(self.layout.data, NegLogLikelihood())
-        return self.energy(losses, self.ordinary_rates, row_weights)
+    def ordinary_energy(
+        self, row_weights: Mapping[str, np.ndarray] | None = None, losses: Losses | None = None
+    ) -> Program:
+        """Minus the log joint density, with loss terms at `ordinary_rates`.
+
+        Given the fit's `losses`, a site with no likelihood gets its guide in place of an error.
+        """
+        return self.energy(self.guides(losses or {}), self.ordinary_rates, row_weights)
+
+    def guides(self, losses: Losses) -> Losses:
+        """For each site, a loss that leads to the data from afar: the likelihood, if it has one."""
+        return {
+            name: guide(site.lacks, losses[name]) if name in losses else NegLogLikelihood()
+            for name, site in self.layout.data.items()
+        }
 
     @cached_property
     def ordinary_rates(self) -> Rates:
@@ -178,5 +194,5 @@ def _snapshot(at: Evaluation, losses: Losses) -> Snapshot:
             log_heed = jnp.broadcast_to(log_heed, rows.shape)
         if isinstance(loss, DensityPowerLoss):
             log_r = loss._log_integral(rows) / (1 + loss._power(rows))
-        fits[name] = RowFit(rows.log_density(), log_heed, log_r)  # type: ignore[arg-type]
+        fits[name] = RowFit(rough_log_density(rows), log_heed, log_r)  # type: ignore[arg-type]
     return Snapshot(at.params, fits)

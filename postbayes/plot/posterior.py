@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +24,7 @@ def plot_posterior(
     outliers: Mapping[str, np.ndarray],
     kept: Mapping[str, np.ndarray],
     curves: Mapping[str, tuple[np.ndarray, np.ndarray]],
+    spare_lines: int = 0,
 ) -> Figure:
     """A panel for each site of `samples`, and a wide one for each site of `weights`.
 
@@ -37,8 +38,9 @@ def plot_posterior(
         )
     num_columns = min(len(samples), MAX_COLUMNS)
     num_lines = math.ceil(len(samples) / num_columns)
-    figure = plt.figure(figsize=(7, 2 * (num_lines + len(weights)) + 0.2), layout="constrained")
-    grid = figure.add_gridspec(num_lines + len(weights), num_columns)
+    height = num_lines + len(weights) + spare_lines
+    figure = plt.figure(figsize=(7, 2 * height + 0.2), layout="constrained")
+    grid = figure.add_gridspec(height, num_columns)
     for number, (name, draws) in enumerate(samples.items()):
         axes = figure.add_subplot(grid[divmod(number, num_columns)])
         if draws[0].size == 1:
@@ -57,6 +59,26 @@ def plot_posterior(
             kept[name].ravel(),
         )
     return figure
+
+
+def plot_density(
+    figure: Figure, data: np.ndarray, pdfs: Callable[[np.ndarray], np.ndarray]
+) -> None:
+    """In the figure's last line, the data's histogram under a band from draws of the density."""
+    axes = figure.add_subplot(figure.axes[0].get_gridspec()[-1, :])  # type: ignore[index]
+    low, high = np.quantile(data, [0.25, 0.75])
+    near = data[np.abs(data - (low + high) / 2) <= 6 * (high - low)]
+    edges = np.histogram_bin_edges(near, min(60, 2 * round(len(near) ** 0.5)))
+    heights = np.histogram(near, edges)[0] / (len(near) * np.diff(edges))
+    far = len(data) - len(near)
+    label = f"data ({far / len(data):.2g} of them beyond)" if far else "data"
+    axes.stairs(heights, edges, fill=True, color=COLORS["prior"], label=label)
+    grid = np.linspace(edges[0], edges[-1], 400)
+    lower, median, upper = np.quantile(pdfs(grid), [0.025, 0.5, 0.975], axis=0)
+    axes.fill_between(grid, lower, upper, color=COLORS["log_gamma"], alpha=0.3, linewidth=0)
+    axes.plot(grid, median, color=COLORS["log_gamma"], label="fit, with 95% band")
+    axes.set(xlabel="x", ylabel="density", ylim=(0, 1.5 * heights.max()))
+    axes.legend(loc="upper right", ncols=2)
 
 
 def _distribution(

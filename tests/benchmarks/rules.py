@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 import postbayes as pb
-from tests import conjugate
+from tests import normal_gamma
 
 TABLE = Path(__file__).parents[2] / "book/foundations/tables/coverage_by_rule.csv"
 NUM_ROWS, SLOPES = 100, np.array([1.0, 0.25, -0.5])
@@ -55,7 +55,7 @@ def in_closed_form(rule):
     def fit(x, y, unit):
         # Seeded by the data, so that the Monte Carlo errors of the fits average out.
         regression, rng = (
-            conjugate.Regression(x, y, unit=unit),
+            normal_gamma.Regression(x, y, unit=unit),
             np.random.default_rng(x.view("u8")[0]),
         )
         return regression.draws(rule(regression, rng), rng)
@@ -64,7 +64,7 @@ def in_closed_form(rule):
 
 
 METHODS = {
-    "default": pb.GibbsPosterior(conjugate.model, **OPTIONS),
+    "default": pb.GibbsPosterior(normal_gamma.model, **OPTIONS),
     "bayes": in_closed_form(lambda fit, rng: 1.0),
     "invariant_trace": in_closed_form(lambda fit, rng: fit.invariant_trace()),
     "information_matching": in_closed_form(lambda fit, rng: fit.information_matching()),

@@ -18,7 +18,7 @@ import postbayes as pb
 from postbayes.diagnostics import held_out, leave_one_out, pareto
 from postbayes.losses.log_gamma import AnchoredLogGammaDivergence
 from postbayes.losses.rows import Rows
-from tests import conjugate
+from tests import normal_gamma
 
 LOG_LOSS = pb.losses.NegLogLikelihood()
 loo = pb.diagnostics.loo
@@ -57,8 +57,8 @@ def robust():
 
 @pytest.mark.parametrize("rate", [0.3, 1.0, 3.0])
 def test_a_power_posterior_agrees_with_exact_refits(rate):
-    post = power(conjugate.model, rate, X, Y)
-    result, exact = loo(post), conjugate.Regression(X, Y).held_out_log_densities(rate)
+    post = power(normal_gamma.model, rate, X, Y)
+    result, exact = loo(post), normal_gamma.Regression(X, Y).held_out_log_densities(rate)
     assert_within_monte_carlo_error(result.pointwise, exact)
     assert result.elpd == pytest.approx(exact.sum(), abs=0.3)
 

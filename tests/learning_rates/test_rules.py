@@ -18,7 +18,7 @@ from postbayes.learning_rates import (
     SafeBayes,
     safe_bayes,
 )
-from tests import conjugate
+from tests import normal_gamma
 
 pytestmark = pytest.mark.filterwarnings("ignore::postbayes.PostBayesWarning")
 
@@ -70,21 +70,21 @@ def test_the_invariant_trace_is_exactly_auto():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_rules_match_their_closed_forms(rule, name, tolerance, prior):
-    expected = getattr(conjugate.Regression(X, Y, **prior), name)()
-    assert rate(conjugate.model, rule, X, Y, **prior) == pytest.approx(expected, rel=tolerance)
+    expected = getattr(normal_gamma.Regression(X, Y, **prior), name)()
+    assert rate(normal_gamma.model, rule, X, Y, **prior) == pytest.approx(expected, rel=tolerance)
 
 
 @pytest.mark.parametrize("sites", [None, "slopes"])
 def test_bootstrap_calibration_matches_its_closed_form(sites):
-    exact, rng = conjugate.Regression(X, Y), np.random.default_rng(1)
+    exact, rng = normal_gamma.Regression(X, Y), np.random.default_rng(1)
     expected = exact.bootstrap_calibration(rng, 0.9, 10_000, slopes_only=bool(sites))
     rule = BootstrapCalibration(0.9, sites=sites, num_resamples=1000)
-    assert rate(conjugate.model, rule, X, Y, **VAGUE) == pytest.approx(expected, rel=0.15)
+    assert rate(normal_gamma.model, rule, X, Y, **VAGUE) == pytest.approx(expected, rel=0.15)
 
 
 def test_exact_intervals_cover_resamples_at_the_bootstrap_rate():
-    chosen = rate(conjugate.model, BootstrapCalibration(sites="slopes"), X, Y, **VAGUE)
-    exact = conjugate.Regression(X, Y)
+    chosen = rate(normal_gamma.model, BootstrapCalibration(sites="slopes"), X, Y, **VAGUE)
+    exact = normal_gamma.Regression(X, Y)
     counts = np.random.default_rng(1).multinomial(100, np.full(100, 0.01), 4000).astype(float)
 
     def worst_coverage(rate):
@@ -106,18 +106,18 @@ def test_the_sequential_loss_matches_its_closed_form():
             found["totals"] = [safe_bayes.sequential_loss(problem, f) for f in (1, 0.25)]
             return problem.rates
 
-    fit(conjugate.model, Spy(), X, Y, **TIGHT)
+    fit(normal_gamma.model, Spy(), X, Y, **TIGHT)
     ends = np.array(found["ends"])
     num_seen = ends[np.searchsorted(ends, np.arange(100), "right") - 1]
-    exact = conjugate.Regression(X, Y, **TIGHT)
+    exact = normal_gamma.Regression(X, Y, **TIGHT)
     expected = [exact.sequential_losses(r, num_seen)[ends[0] :].sum() for r in (1, 0.25)]
     assert (ends[0], ends[-1]) == (10, 100)
     np.testing.assert_allclose(found["totals"], expected, rtol=0.01)
 
 
 def test_safe_bayes_stays_at_one_under_a_vague_prior():
-    assert rate(conjugate.model, SafeBayes(), X, Y, **VAGUE) == 1
-    assert conjugate.Regression(X, Y).safe_bayes() == 1
+    assert rate(normal_gamma.model, SafeBayes(), X, Y, **VAGUE) == 1
+    assert normal_gamma.Regression(X, Y).safe_bayes() == 1
 
 
 def test_safe_bayes_lowers_the_rate_when_the_model_overfits():
@@ -145,7 +145,7 @@ def test_a_rule_is_sampled_at_the_rate_that_it_reports():
 
 def test_only_information_matching_depends_on_the_units_of_a_covariate():
     def change(rule):
-        before, after = (rate(conjugate.model, rule, x, Y, **VAGUE) for x in (X, X * [50, 1]))
+        before, after = (rate(normal_gamma.model, rule, x, Y, **VAGUE) for x in (X, X * [50, 1]))
         return after / before
 
     assert change(InvariantTrace()) == pytest.approx(1, abs=0.02)
@@ -217,7 +217,7 @@ def test_information_matching_warns_when_no_one_rate_will_do():
     # The rows that decide the first slope are almost free of noise, and its units make it count.
     y = np.exp(-4 * abs(X[:, 0])) * NORMAL[:100]
     with pytest.warns(pb.PostBayesWarning, match="No one rate"):
-        fit(conjugate.model, InformationMatching(), X * [50, 1], y, **VAGUE | {"unit": 0.1})
+        fit(normal_gamma.model, InformationMatching(), X * [50, 1], y, **VAGUE | {"unit": 0.1})
 
 
 def test_bootstrap_calibration_warns_when_the_prior_decides():
@@ -238,7 +238,7 @@ def improper(y):
         (median, InformationGain(), [NORMAL], LOG_LOSS, "another loss"),
         (improper, InformationGain(), [NORMAL], LOG_LOSS, "proper prior"),
         (location, SafeBayes(), [NORMAL[:7]], LOG_LOSS, "12 rows or more"),
-        (conjugate.model, InformationMatching(), [X[:7], Y[:7]], LOG_LOSS, "two rows for each"),
+        (normal_gamma.model, InformationMatching(), [X[:7], Y[:7]], LOG_LOSS, "two rows for each"),
         (location, BootstrapCalibration(sites="y"), [NORMAL], LOG_LOSS, "latent sites are"),
         (location, Rule(), [NORMAL], LOG_LOSS, "particular rule"),
     ],

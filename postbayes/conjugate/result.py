@@ -1,0 +1,230 @@
+"""The result of a conjugate fit."""
+
+from __future__ import annotations
+
+import html
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from postbayes.conjugate.density import densities
+from postbayes.conjugate.gaussian import Prior
+from postbayes.conjugate.quadratic import Quadratic, Scorer
+from postbayes.conjugate.sample import Sample
+from postbayes.conjugate.truncation import Region, Truncated
+from postbayes.distributions.exponential import ExponentialFamily
+from postbayes.inputs import check_count, check_result_size, in_float64, seed_words
+from postbayes.losses.stein import KernelStein, SteinLoss
+from postbayes.plot.posterior import plot_density, plot_posterior
+from postbayes.posterior import MAX_REPR_ROWS, interval_tails, shown_table
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+MAX_KEPT_ROWS = 4096
+"""Score matching keeps an even selection of up to this many rows, for the plot and the grid."""
+
+MAX_PANELS = 6
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class ConjugateFit:
+    """A Gaussian posterior, perhaps cut to a constraint. `ConjugatePosterior` makes one.
+
+    Attributes
+    ----------
+    family : ExponentialFamily
+    loss : loss
+    learning_rate : float
+        With whatever was automatic now frozen.
+    num_rows : int
+        The complete rows that it has seen, over all updates.
+    weights : numpy.ndarray, or pandas with the data's index
+        How far the loss heeded each row of the latest `x`, from 0 to 1. A missing row has 0.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import postbayes as pb
+    >>> x = np.random.default_rng(0).gamma(3.0, 1 / 2.0, size=4000)
+    >>> fit = pb.ConjugatePosterior(pb.families.gamma()).fit(x[:1000]).update(x[1000:])
+    >>> fit.num_rows, fit.summary()["mean"].round().to_dict()
+    (4000, {'shape': 3.0, 'rate': 2.0})
+    >>> fit.sample(10).shape, fit.pdf([1.0]).round(1).tolist()
+    ((10, 2), [0.5])
+    """
+
+    family: ExponentialFamily
+    loss: SteinLoss
+    learning_rate: float
+    num_rows: int
+    weights: Any
+    _scorer: Scorer
+    _prior: Prior
+    _region: Region
+    _quadratic: Quadratic
+    _kept: np.ndarray
+    _typical_weight: np.ndarray
+
+    @cached_property
+    def _law(self) -> Truncated:
+        return Truncated(self._prior.updated(self._quadratic, self.learning_rate), self._region)
+
+    @property
+    def mean(self) -> np.ndarray:
+        """The posterior mean of θ, of shape (p,).
+
+        Like `cov`, it is exact unless a constraint binds on several parameters. Then it comes
+        from 32,768 weighted draws, and is off by about 1% of an sd.
+        """
+        return self._law.moments[0].copy()
+
+    @property
+    def cov(self) -> np.ndarray:
+        """The posterior covariance of θ, of shape (p, p)."""
+        return self._law.moments[1].copy()
+
+    @property
+    def samples(self) -> dict[str, np.ndarray]:
+        """``{"theta": fit.sample()}``, which is how ``pb.diagnostics.coverage`` reads a fit."""
+        return {"theta": self.sample()}
+
+    @cached_property
+    def untruncated(self) -> ConjugateFit:
+        """The same fit with no constraint, whose `mean` and `cov` are the Gaussian's."""
+        return replace(self, _region=Region.read(None, self._scorer.size))
+
+    @in_float64
+    def update(self, x: Any) -> ConjugateFit:
+        """A new fit that has also seen `x`: one observation, or several. This one is unchanged.
+
+        It equals one fit to all the rows with this `loss` and `learning_rate`. So an automatic
+        weight stays where the first rows put it: make those a fair sample, of 100 or so. Score
+        matching takes time and memory for the new rows alone. `KernelStein` compares each row
+        with every other, so it keeps them all and fits again.
+        """
+        sample = Sample.read(x, self._kept.shape[1:])
+        sample.check_inside(self._scorer.box)
+        if not (count := len(sample.values)):
+            return replace(self, weights=sample.labeled(np.zeros(0)))
+        if isinstance(self.loss, KernelStein):
+            self._scorer.check(sample)
+            kept = np.concatenate([self._kept, sample.values])
+            scored = self._scorer.score(Sample(kept, np.ones(len(kept), bool), None))
+            quadratic = scored.quadratic
+        else:
+            kept = thinned(sample.values, self._kept, self.num_rows)
+            scored = self._scorer.score(sample)
+            quadratic = self._quadratic.plus(scored.quadratic)
+        weights = sample.labeled(heeds(scored.squared_weights[-count:], self._typical_weight))
+        return replace(
+            self, num_rows=self.num_rows + count, weights=weights, _quadratic=quadratic, _kept=kept
+        )
+
+    def sample(self, num_samples: int = 4000, *, seed: int | jax.Array = 0) -> np.ndarray:
+        """Independent draws of θ that obey the constraint, of shape (num_samples, p)."""
+        check_count("num_samples", num_samples, 1)
+        check_result_size("The draws", num_samples * self._scorer.size, "Lower num_samples.")
+        return self._law.sample(num_samples, np.random.default_rng(seed_words(seed)))
+
+    def summary(self, *, level: float = 0.95) -> pd.DataFrame:
+        """Each parameter's mean, median, sd and equal-tailed interval of probability `level`."""
+        import pandas as pd
+
+        tails = interval_tails(level)
+        median, *ends = self._law.quantiles(np.array([0.5, *tails.values()]))
+        table = {"mean": self.mean, "median": median, "sd": np.sqrt(np.diag(self.cov))}
+        return pd.DataFrame(table | dict(zip(tails, ends, strict=True)), index=self._names)
+
+    @in_float64
+    def pdf(self, x: ArrayLike, theta: ArrayLike | None = None) -> np.ndarray:
+        """The fitted density of a scalar observation, normalised by quadrature.
+
+        Parameters
+        ----------
+        x : array_like
+            Where to evaluate it.
+        theta : array_like, optional
+            One θ, or a stack of them such as ``fit.sample(100)``. By default, the posterior mean.
+
+        Returns
+        -------
+        numpy.ndarray
+            Shaped like `x`, after the axes of the stack.
+        """
+        if self._kept[0].size != 1:
+            raise ValueError(
+                f"`pdf` needs scalar observations, and these have shape {self._kept.shape[1:]}. "
+                "The unnormalised density is fit.family(fit.mean).log_density(x)."
+            )
+        points, size = np.array(x, float), self._scorer.size
+        thetas = self.mean if theta is None else np.atleast_1d(np.array(theta, float))
+        if not np.isfinite(points).all():
+            raise ValueError("`x` must hold finite numbers.")
+        if thetas.shape[-1] != size or not thetas.size or not np.isfinite(thetas).all():
+            raise ValueError(f"`theta` must have {size} finite numbers in its last axis.")
+        check_result_size("The densities", thetas.size // size * points.size, "Ask for fewer.")
+        scorer, stack = self._scorer, thetas.reshape(-1, size)
+        values = densities(scorer.terms, scorer.box, self._kept, stack, points.ravel())
+        return values.reshape(thetas.shape[:-1] + points.shape)
+
+    def plot(self) -> Figure:
+        """Draw the parameters, the rows' weights and, for scalar data, the fitted density."""
+        draws = self.sample()
+        samples = dict(zip(self._names, draws.T, strict=True))
+        weights = {"x": np.asarray(self.weights)}
+        is_scalar = self._kept[0].size == 1
+        figure = plot_posterior(
+            samples if len(samples) == draws.shape[1] <= MAX_PANELS else {"theta": draws},
+            weights,
+            {},
+            {"x": np.ones(len(self.weights), bool)},
+            {},
+            spare_lines=int(is_scalar),
+        )
+        if is_scalar:
+            plot_density(figure, self._kept.ravel(), lambda grid: self.pdf(grid, draws[:400]))
+        return figure
+
+    def __repr__(self) -> str:
+        table, notes = self._overview()
+        return "\n".join([*notes, table.to_string(float_format="{:.4g}".format)])
+
+    def _repr_html_(self) -> str:
+        table, notes = self._overview()
+        lines = "<br>".join(map(html.escape, notes))
+        return f"<div><p>{lines}</p>{table.to_html(float_format='{:.4g}'.format)}</div>"
+
+    def _overview(self) -> tuple[pd.DataFrame, list[str]]:
+        kind = "Gaussian" if self._law.is_whole else "Truncated Gaussian"
+        notes = [
+            f"{kind} posterior: {self.num_rows} rows at learning rate {self.learning_rate:.3g}",
+            f"Loss: {self.loss!r}",
+        ]
+        if (size := self._scorer.size) > MAX_REPR_ROWS:
+            notes.append(f"The first {MAX_REPR_ROWS} of {size} parameters; see .summary()")
+        return shown_table(self.summary()), notes
+
+    @property
+    def _names(self) -> list[str]:
+        return list(self.family.names or (f"theta[{j}]" for j in range(self._scorer.size)))
+
+
+def heeds(squared_weights: np.ndarray, typical: np.ndarray) -> np.ndarray:
+    """m² over its mean in the first rows, as a `Posterior` reports it."""
+    return np.minimum(np.mean(squared_weights / typical, axis=1), 1)
+
+
+def thinned(new: np.ndarray, kept: np.ndarray, num_seen: int) -> np.ndarray:
+    """Every 2ʲ-th of all the rows so far, given the same selection of the `num_seen` earlier."""
+    old, stride = (
+        2 ** math.ceil(math.log2(max(1, count / MAX_KEPT_ROWS)))
+        for count in (num_seen, num_seen + len(new))
+    )
+    return np.concatenate([kept[:: stride // old], new[-num_seen % stride :: stride]])

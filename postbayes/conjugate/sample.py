@@ -1,0 +1,74 @@
+"""Observations of an exponential family, as people hold them, made into clean rows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from postbayes.arguments import Arguments
+from postbayes.distributions.supports import Box
+from postbayes.inputs import warn
+
+
+class Sample(NamedTuple):
+    """The complete rows, their places among all the rows, and any pandas index."""
+
+    values: np.ndarray
+    is_present: np.ndarray
+    labels: Any
+
+    @classmethod
+    def read(cls, x: Any, event_shape: tuple[int, ...] | None) -> Sample:
+        """With no `event_shape`, the first axis holds the rows and the rest one observation."""
+        arguments = Arguments.read(lambda x: None, ([x] if np.isscalar(x) else x,), {})
+        if "x" not in arguments.arrays:
+            raise ValueError("`x` must hold numbers only, with one observation in each row.")
+        values, labels = np.atleast_1d(arguments.arrays["x"]).astype(float), None
+        shape = values.shape[1:] if event_shape is None else event_shape
+        if values.shape == shape:
+            values = values[None]
+        elif "x" in arguments.pandas:
+            labels = x.index
+        if values.shape[1:] not in (shape, (*shape, 1)) or not values.size:
+            raise ValueError(
+                f"`x` must have one observation of shape {shape} in each row; got {values.shape}."
+            )
+        flat = values.reshape(len(values), -1)
+        if (is_infinite := np.isinf(flat).any(1)).any():
+            raise ValueError(f"`x` holds inf, first at row {is_infinite.argmax()}.")
+        gaps = np.isnan(flat)
+        is_present = ~gaps.any(1)
+        if partial := np.sum(~is_present & ~gaps.all(1)):
+            warn(f"`x` has {partial} rows that are partly NaN, and they are dropped whole.")
+        kept = flat if is_present.all() else flat[is_present]
+        return cls(kept.reshape(len(kept), *shape), is_present, labels)
+
+    @property
+    def points(self) -> np.ndarray:
+        """Shaped (n, k)."""
+        return self.values.reshape(len(self.values), math.prod(self.values.shape[1:]))
+
+    def position(self, number: Any) -> int:
+        """Where a complete row stood among all the rows."""
+        return int(np.flatnonzero(self.is_present)[number])
+
+    def check_inside(self, box: Box) -> None:
+        if (outside := ((self.points < box.lower) | (self.points > box.upper)).any(1)).any():
+            number = outside.argmax()
+            raise ValueError(
+                f"`x` is outside the family's support: row {self.position(number)} is "
+                f"{self.values[number]}."
+            )
+
+    def labeled(self, weights: np.ndarray) -> Any:
+        """One weight for each of the user's rows, with 0 where it is missing."""
+        spread = np.zeros(len(self.is_present))
+        spread[self.is_present] = weights
+        spread.flags.writeable = False
+        if self.labels is None:
+            return spread
+        import pandas as pd
+
+        return pd.Series(spread, self.labels, name="weight")

@@ -1,0 +1,139 @@
+"""Ready-made models with no normaliser. Each is a few lines of the general interface."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammaln
+from numpyro.distributions import constraints
+
+from postbayes.distributions.exponential import ExponentialFamily
+from postbayes.distributions.intractable import Unnormalized, read_shape
+from postbayes.inputs import check_count
+
+__all__ = ["conway_maxwell_poisson", "exponential_graph", "gamma", "gaussian", "ising"]
+
+
+def gaussian() -> ExponentialFamily:
+    r"""The Normal laws: :math:`T = (x, -x^2/2)` and θ = (mean/variance, 1/variance).
+
+    Examples
+    --------
+    >>> import postbayes as pb
+    >>> pb.families.gaussian().names
+    ('mean/variance', '1/variance')
+    """
+    return ExponentialFamily(
+        lambda x: jnp.stack([x, -(x**2) / 2]),
+        event_shape=(),
+        constraint=(constraints.real, constraints.positive),
+        names=("mean/variance", "1/variance"),
+    )
+
+
+def gamma() -> ExponentialFamily:
+    r"""The Gamma laws: :math:`T = (\log x, -x)`, :math:`b = -\log x` and θ = (shape, rate).
+
+    Examples
+    --------
+    >>> import postbayes as pb
+    >>> float(pb.families.gamma()([3.0, 2.0]).log_density(1.0))
+    -2.0
+    """
+    return ExponentialFamily(
+        lambda x: jnp.stack([jnp.log(x), -x]),
+        lambda x: -jnp.log(x),
+        constraints.positive,
+        event_shape=(),
+        constraint=constraints.positive,
+        names=("shape", "rate"),
+    )
+
+
+def exponential_graph(nodes: int | Sequence[str], *, log: bool = False) -> ExponentialFamily:
+    r"""The exponential graphical model for k positive numbers (Yang et al., 2015).
+
+    .. math::
+        p_\theta(z) \propto \exp\Big(-\sum_a \theta_a z_a - \sum_{a<l} \theta_{al} z_a z_l\Big),
+        \qquad \theta \ge 0.
+
+    θ lists the single terms, and then the pairs 01, 02, …, 12, …. Two nodes are independent
+    given the rest if their pair's θ is 0. The model allows only negative dependence.
+
+    Parameters
+    ----------
+    nodes : int or list of str
+        k, or the nodes' names.
+    log : bool
+        Whether the observations are :math:`x = \log z`, as in Matsubara et al. (2022).
+
+    Examples
+    --------
+    >>> import postbayes as pb
+    >>> pb.families.exponential_graph(["a", "b", "c"]).names
+    ('a', 'b', 'c', 'a:b', 'a:c', 'b:c')
+    """
+    names: Any = nodes
+    size = len(names) if np.ndim(nodes) else names
+    check_count("nodes", size, 2)
+    labels = list(map(str, names if np.ndim(nodes) else range(size)))
+    first, second = np.triu_indices(size, 1)
+
+    def statistic(x: jax.Array) -> jax.Array:
+        z = jnp.exp(x) if log else x
+        return -jnp.concatenate([z, z[first] * z[second]])
+
+    return ExponentialFamily(
+        statistic,
+        jnp.sum if log else None,
+        constraints.real if log else constraints.positive,
+        event_shape=(size,),
+        constraint=constraints.positive,
+        names=[*labels, *map(":".join, combinations(labels, 2))],
+    )
+
+
+def conway_maxwell_poisson(rate: Any, dispersion: Any) -> Unnormalized:
+    r"""Counts with :math:`p(x) \propto \text{rate}^x / (x!)^\text{dispersion}`.
+
+    A dispersion of 1 is the Poisson law. A lower one spreads the counts more, and a higher one
+    less. Both parameters are positive, and may have a value for each row.
+
+    Examples
+    --------
+    >>> import postbayes as pb
+    >>> law = pb.families.conway_maxwell_poisson(4.0, 1.0)
+    >>> [round(float(share), 2) for share in pb.losses.DiscreteFisher()(law, [0, 4])]
+    [-0.5, -1.5]
+    """
+    log_rate = jnp.log(jnp.asarray(rate))
+    return Unnormalized(
+        lambda x: x * log_rate - dispersion * gammaln(x + 1.0), constraints.nonnegative_integer
+    )
+
+
+def ising(temperature: Any, shape: tuple[int, ...]) -> Unnormalized:
+    r"""Spins of ±1 on a lattice with free edges, whose neighbours like to agree.
+
+    .. math:: p(x) \propto \exp\Big(\sum_{\text{edges } (a, l)} x_a x_l / \text{temperature}\Big)
+
+    One observation is a whole lattice, of the given `shape`. Each edge counts once.
+
+    Examples
+    --------
+    >>> import postbayes as pb
+    >>> float(pb.families.ising(2.0, (2, 2)).log_density([[1, 1], [1, 1]]))
+    2.0
+    """
+    axes = tuple(range(-len(read_shape("shape", shape)), 0))
+
+    def log_density(x: jax.Array) -> jax.Array:
+        # Neighbours that agree differ by 0, and others by 2.
+        return sum((1 - jnp.diff(x, axis=a) ** 2 // 2).sum(axes) for a in axes) / temperature
+
+    return Unnormalized(log_density, [-1, 1], shape)

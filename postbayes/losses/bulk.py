@@ -1,0 +1,105 @@
+"""The automatic weight of the Stein losses: a bell over the bulk of the data."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from postbayes.distributions.supports import Box, library
+from postbayes.losses.spread import MAD_TO_SD, weighted_median
+from postbayes.pytree import Pytree
+
+GAMMA = 0.5
+"""For one Normal number, m² is the density to this power, as the default loss's weight is."""
+
+MAX_SKEW = 4.0
+"""The longer side of bounded data sets their scale, up to this many robust sds."""
+
+LOG_NEGLIGIBLE = -80.0
+"""Below this log weight a row is not evaluated, since its score could overflow."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bulk(Pytree):
+    """Where most of the data lie. The fields are shaped (1, k), or `center` (n, k).
+
+    A bounded number x also has a value z on the real line, its logarithm or logit. Distance is
+    measured in both, since x alone misses a value near a bound, and z alone tames too little of a
+    huge one. `scale` is in units of the taper at the centre, so that rows can share it.
+    """
+
+    center: Any
+    scale: Any
+    line_scale: Any
+
+    @classmethod
+    def measure(cls, points: Any, weights: Any, box: Box, means: Any = None) -> Bulk:
+        """From points shaped (n, k) and their n weights, about a fit's `means` if there are any."""
+        xp, line = library(points), box.to_line(points)
+        weights = xp.broadcast_to(weights[:, None], points.shape)
+        shift = 0.0 if means is None else box.to_line(means)
+        middle = _median(line - shift, weights)
+        center, deviations = box.from_line(shift + middle), line - shift - middle
+        line_scale = _size(xp.abs(deviations), weights)
+        # A tie with the centre must stay one, whatever the rounding on the way back from the line.
+        gaps = xp.where(deviations == 0, 0, (points - center) / box.taper(center))
+        scale = _size(xp.abs(gaps), weights)
+        sides = xp.maximum(_size(gaps, weights * (gaps > 0)), _size(-gaps, weights * (gaps < 0)))
+        is_bounded = xp.isfinite(box.lower[:1]) | xp.isfinite(box.upper[:1])
+        scale = xp.where(is_bounded, xp.clip(sides, scale, MAX_SKEW * scale), scale)
+        bulk = cls(center, scale, line_scale)
+        return bulk if xp is np else jax.lax.stop_gradient(bulk)
+
+    def __repr__(self) -> str:
+        return "'auto' (frozen)"
+
+    def sds(self, box: Box) -> Any:
+        """Each coordinate's spread in the data's own units, if the rows share a centre."""
+        return (self.scale * box.taper(self.center))[0]
+
+    def log_weight(self, points: jax.Array, box: Box) -> jax.Array:
+        """The log of the factor that all of a row's coordinates share, shaped (n, 1)."""
+        center, scale, line_scale = self._like(points)
+        own = (points - center) / (scale * box.taper(center))
+        on_line = (box.to_line(points) - box.to_line(center)) / line_scale
+        squared = sum(jnp.clip(u, -1e4, 1e4) ** 2 for u in (own, on_line)) / 2
+        return -GAMMA / (4 * math.sqrt(points.shape[1])) * jnp.sum(squared, -1, keepdims=True)
+
+    def __call__(self, points: jax.Array, box: Box) -> jax.Array:
+        """m before the taper. It has the units of z, so the loss has none."""
+        log_weight = self.log_weight(points, box)
+        return self._like(points)[2] * jnp.where(
+            log_weight > LOG_NEGLIGIBLE, jnp.exp(log_weight), 0
+        )
+
+    def harmless(self, points: jax.Array, box: Box) -> jax.Array:
+        """`points`, with the centre in place of those that have no weight."""
+        is_heeded = self.log_weight(points, box) > LOG_NEGLIGIBLE
+        return jnp.where(is_heeded, points, self._like(points)[0])
+
+    def _like(self, points: jax.Array) -> list[jax.Array]:
+        if self.center.shape not in (points.shape, (1, points.shape[1])):
+            raise ValueError(
+                f"This loss holds a weight for training data of shape {self.center.shape}, and the "
+                f"data have shape {points.shape}. For other data, fit again or make a new loss."
+            )
+        return [jnp.asarray(x, points.dtype) for x in (self.center, self.scale, self.line_scale)]
+
+
+def _median(values: Any, weights: Any) -> Any:
+    """Of each column, shaped (1, k), with a weight for each value. NumPy's weights are 0 or 1."""
+    if library(values) is jnp:
+        return jax.vmap(lambda v, w: weighted_median(v[:, None], w), 1, 1)(values, weights)
+    kept = [column[own > 0] for column, own in zip(values.T, weights.T, strict=True)]
+    return np.array([[np.median(column) if column.size else 0.0 for column in kept]])
+
+
+def _size(gaps: Any, weights: Any) -> Any:
+    """The median of the gaps above 0, as a Normal's sd. Ties at the centre say nothing of scale."""
+    xp, weights = library(gaps), weights * (gaps > 0)
+    return xp.where(weights.sum(0, keepdims=True) > 0, MAD_TO_SD * _median(gaps, weights), 1)

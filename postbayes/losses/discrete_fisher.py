@@ -1,0 +1,117 @@
+"""The discrete Fisher divergence: score matching with ratios in place of derivatives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from numpyro.distributions import constraints
+
+from postbayes.distributions.intractable import log_density_up_to_a_constant, unwrapped
+from postbayes.distributions.simulator import Simulator
+from postbayes.distributions.supports import Values, coordinate_support
+from postbayes.losses.base import Loss
+from postbayes.losses.rows import Rows
+from postbayes.losses.stein_operator import MAX_BATCHED_VALUES
+
+
+class Step(NamedTuple):
+    """Each number's neighbour on one side, or itself where it has none."""
+
+    values: jax.Array
+    exists: jax.Array
+
+
+@dataclass(frozen=True)
+class DiscreteFisher(Loss):
+    r"""The discrete Fisher divergence (Matsubara et al., 2024), which needs no normaliser.
+
+    .. math::
+        \ell(y) = \sum_a \Big(\frac{p(y^{a-})}{p(y)}\Big)^2 - 2\, \frac{p(y)}{p(y^{a+})},
+
+    where :math:`y^{a\pm}` is y with its a-th number moved one step up or down. It takes counts,
+    labels and lattices, as `postbayes.Unnormalized` laws or ordinary ones, in regressions too. It
+    costs 2k + 1 densities for a row of k numbers. Every value in the support must be possible.
+
+    On counts, a term whose step leaves the support is 0; that includes the top of a binomial. On
+    any other finite set the steps wrap round, so for spins both are the flip.
+
+    It is **not robust**: for a Poisson it grows like :math:`y^2`, faster than the log loss. And if
+    the sample lacks some rare neighbour it can fall without limit, so give it proper priors.
+
+    Examples
+    --------
+    For a Poisson it is :math:`(y/\text{rate})^2 - 2(y+1)/\text{rate}`:
+
+    >>> import numpyro.distributions as dist
+    >>> import postbayes as pb
+    >>> shares = pb.losses.DiscreteFisher()(dist.Poisson(2.0), [0, 2, 10])
+    >>> [round(float(share), 2) for share in shares]
+    [-1.0, -2.0, 14.0]
+    """
+
+    _has_fixed_work: ClassVar[bool] = True
+
+    def _row_losses(self, rows: Rows) -> jax.Array:
+        down, up = _steps(rows)
+        event_shape, size = rows.distribution.event_shape, rows.points.shape[-1]
+        here = log_density_up_to_a_constant(rows.distribution, rows.y)
+
+        def log_ratio(step: Step, is_moved: jax.Array) -> tuple[jax.Array, jax.Array]:
+            is_moved = jnp.broadcast_to(is_moved.reshape(event_shape), rows.y.shape)
+            moved = jnp.where(is_moved, step.values, rows.y)
+            exists = (step.exists | ~is_moved).reshape(*rows.shape, size).all(-1)
+            return log_density_up_to_a_constant(rows.distribution, moved) - here, exists
+
+        def term(is_moved: jax.Array) -> jax.Array:
+            below, has_below = log_ratio(down, is_moved)
+            above, has_above = (below, has_below) if up is down else log_ratio(up, is_moved)
+            return has_below * jnp.exp(2 * below) - 2 * has_above * jnp.exp(-above)
+
+        coordinates = jnp.eye(size, dtype=bool)
+        if rows.y.size * size <= MAX_BATCHED_VALUES:
+            return jax.vmap(term)(coordinates).sum(0)
+        return jax.lax.map(jax.checkpoint(term), coordinates).sum(0)
+
+
+def _steps(rows: Rows) -> tuple[Step, Step]:
+    """The steps down and up. With two values they are one object."""
+    law, y = unwrapped(rows.distribution), rows.y
+    support, everywhere = coordinate_support(rows.distribution.support), jnp.ones(y.shape, bool)
+    _check(law, support)
+    if isinstance(support, type(constraints.boolean)):
+        support = Values((0, 1))
+    if isinstance(support, Values):
+        values = jnp.array(support.values)
+        place = jnp.searchsorted(values, y, method="compare_all")
+        down, up = (Step(values[(place + move) % len(values)], everywhere) for move in (-1, 1))
+        return down, down if len(values) == 2 else up
+    lower, upper = (
+        jnp.broadcast_to(getattr(support, name, end), y.shape)
+        for name, end in (("lower_bound", -jnp.inf), ("upper_bound", jnp.inf))
+    )
+    has_down, has_up = y > lower, y < upper
+    # Wrapping a binomial would set p(n)/p(0) against the rest, and one such row could outweigh all.
+    if hasattr(support, "upper_bound") and not hasattr(law, "total_count"):
+        return (
+            Step(jnp.where(has_down, y - 1, upper).astype(y.dtype), everywhere),
+            Step(jnp.where(has_up, y + 1, lower).astype(y.dtype), everywhere),
+        )
+    return Step(y - has_down, has_down), Step(y + has_up, has_up)
+
+
+def _check(law: Any, support: Any) -> None:
+    if isinstance(law, Simulator):
+        raise ValueError(law._advice)
+    if not support.is_discrete:
+        raise ValueError(
+            "DiscreteFisher steps between neighbouring values, and this distribution's support is "
+            "continuous. Use pb.losses.ScoreMatching(), or give it a discrete `support`."
+        )
+    if support.event_dim:
+        raise ValueError(
+            "DiscreteFisher moves each number of an observation on its own, and the support "
+            f"{support} ties them together. For a multinomial, model the counts as Poisson."
+        )

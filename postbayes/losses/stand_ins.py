@@ -1,0 +1,68 @@
+"""What stands in for the likelihood, to check a model and to find the data, if a law has none."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from postbayes.distributions.intractable import as_intractable, log_density_up_to_a_constant
+from postbayes.distributions.simulator import Simulator
+from postbayes.losses.base import Loss
+from postbayes.losses.expectations import Pairwise
+from postbayes.losses.kernel_scores import Energy
+from postbayes.losses.likelihood import NegLogLikelihood
+from postbayes.losses.rows import Rows
+from postbayes.losses.spread import robust_sd
+from postbayes.losses.stein import KernelStein, ScoreMatching
+
+Lack = Literal["normalizer", "density", "gradient"] | None
+"""The last two are simulators. One that lacks a gradient lacks a density too."""
+
+NUM_DRAWS = 4
+
+
+def lack_of(rows: Rows) -> Lack:
+    law = as_intractable(rows.distribution)
+    if isinstance(law, Simulator):
+        return "density" if law.has_rsample else "gradient"
+    return None if law is None else "normalizer"
+
+
+def rough_log_density(rows: Rows) -> jax.Array:
+    """log p up to a constant or, for a simulator, minus the distance to a few fixed draws."""
+    if lack_of(rows) in (None, "normalizer"):
+        return jnp.broadcast_to(log_density_up_to_a_constant(rows.distribution, rows.y), rows.shape)
+    draws = rows.distribution.expand(rows.shape).sample(jax.random.key(0), (NUM_DRAWS,))
+    draws = draws.reshape(NUM_DRAWS, -1, rows.points.shape[-1]).astype(rows.points.dtype)
+    gaps = jnp.abs(draws - rows.points.reshape(1, *draws.shape[1:]))
+    if draws.shape[-1] > 1:  # Coordinates have units of their own.
+        spreads = jnp.abs(draws - jnp.roll(draws, 1, 0)).mean((0, 1), keepdims=True)
+        gaps /= jnp.where(spreads > 0, spreads, 1)
+    return -gaps.mean((0, 2)).reshape(rows.shape)
+
+
+@dataclass(frozen=True, repr=False)
+class SmoothEnergy(Energy):
+    """The energy score with a rounded corner and no units, on which Newton's method works."""
+
+    def _function(self, rows: Rows) -> Pairwise:
+        sds = robust_sd(*rows.as_sample())
+
+        def distance(x: jax.Array, y: jax.Array) -> jax.Array:
+            gaps = x - y
+            scaled = gaps / jnp.broadcast_to(sds, gaps.shape)
+            return jnp.sqrt(1 + jnp.sum(jnp.clip(scaled, -1e100, 1e100) ** 2, -1))
+
+        return distance
+
+
+def guide(lacks: Lack, loss: Loss) -> Loss:
+    """A loss with no plateau, for a site that the fit will score with `loss`."""
+    if lacks is None:
+        return NegLogLikelihood()
+    if lacks != "normalizer":
+        return SmoothEnergy(num_simulations=NUM_DRAWS)
+    return ScoreMatching(loss.weight) if isinstance(loss, KernelStein) else loss

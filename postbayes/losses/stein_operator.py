@@ -1,0 +1,150 @@
+"""The pieces of the weighted Stein operator, S f = m·s·f + ∂(m f), at each row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+
+from postbayes.distributions.intractable import (
+    calling,
+    log_density_up_to_a_constant,
+    over_rows,
+    unwrapped,
+)
+from postbayes.distributions.simulator import Simulator
+from postbayes.distributions.supports import Box, bounds_of, without_derivative
+from postbayes.losses.bulk import Bulk
+from postbayes.losses.rows import Rows
+from postbayes.weights import Threshold, Weight
+
+MAX_BATCHED_VALUES = 2**24
+"""Past this size of intermediate array, work goes a block at a time."""
+
+MOVING_SUPPORT = (
+    "The support of this distribution moves with the parameters. A score does not see where a "
+    "density ends, so the Stein losses cannot fit it. Fix the bounds, or use pb.losses.MMD()."
+)
+WITH_CORNERS = dist.Laplace, dist.AsymmetricLaplace, dist.AsymmetricLaplaceQuantile
+
+
+class Weighing(NamedTuple):
+    """Where to evaluate the score, the weight m and its slope ∂ₐmₐ. Each is shaped (n, k)."""
+
+    points: jax.Array
+    values: jax.Array
+    slopes: jax.Array
+
+
+def check_weight(weight: Any) -> None:
+    if isinstance(weight, Threshold):
+        raise ValueError(
+            "A Stein loss differentiates its weight, and Threshold has a jump, which would bias "
+            'the fit. Use weight="auto" or pb.weights.IMQ.'
+        )
+    is_auto = isinstance(weight, str) and weight == "auto"
+    if not (weight is None or is_auto or (callable(weight) and not isinstance(weight, type))):
+        raise ValueError(
+            '`weight` must be "auto", None, a weight such as pb.weights.IMQ(1.0), or a function '
+            f"of one observation; got {weight!r}."
+        )
+
+
+def smooth_bounds(support: Any) -> tuple[Any, Any]:
+    """The ends of a support on which the Stein losses work."""
+    if support.is_discrete:
+        raise ValueError(
+            "The Stein losses differentiate the density in the data, and these data are "
+            "discrete. Use pb.losses.DiscreteFisher(), which takes differences, in "
+            "pb.GibbsPosterior."
+        )
+    if (bounds := bounds_of(support)) is None:
+        raise ValueError(
+            "The Stein losses move each number of an observation on its own, and the support "
+            f"{support} ties them together. Model unconstrained coordinates instead, such as the "
+            "log-ratios of proportions."
+        )
+    return bounds
+
+
+def box_of(rows: Rows) -> Box:
+    """The rows' support, after refusing a law that has no usable score."""
+    law = unwrapped(rows.distribution)
+    if isinstance(law, Simulator):
+        raise ValueError(law._advice)
+    if isinstance(law, WITH_CORNERS):
+        raise ValueError(
+            f"The density of {type(law).__name__} has a corner, where the score jumps, and the "
+            "Stein losses would be biased. Use dist.SoftLaplace, or the default loss."
+        )
+    box = Box.of(smooth_bounds(rows.distribution.support), rows.y.shape, rows.points.shape[-1])
+    return without_derivative(box, MOVING_SUPPORT)
+
+
+def along_coordinates(
+    function: Callable[[jax.Array], jax.Array], points: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """f and ∂ₐfₐ, for an f that maps each row of points (n, k) to k numbers of its own."""
+    values, tangent = jax.linearize(function, points)
+    if points.shape[1] == 1:
+        return values, tangent(jnp.ones_like(points))
+
+    def slope(axis: jax.Array) -> jax.Array:
+        direction = jnp.broadcast_to(axis, points.shape)
+        return jnp.sum(direction * tangent(direction), -1)
+
+    axes = jnp.eye(points.shape[1], dtype=points.dtype)
+    if points.size * len(axes) <= MAX_BATCHED_VALUES:
+        return values, jax.vmap(slope)(axes).T
+    return values, jax.lax.map(jax.checkpoint(slope), axes).T
+
+
+def bare_weight(weight: Any, box: Box, y: jax.Array, event_dim: int) -> jax.Array:
+    """The weight before the taper, shaped (n, k), at observations `y` in their own shape."""
+    split = y.ndim - event_dim
+    points = _as_points(y, event_dim)
+    if weight is None:
+        return jnp.ones_like(points)
+    if isinstance(weight, Bulk):
+        return weight(points, box)
+    try:
+        with calling("weight", y.shape[split:]):
+            values = weight(y) if isinstance(weight, Weight) else over_rows(weight, y, event_dim)
+        if values.shape == y.shape[:split]:
+            values = values[(..., *[None] * event_dim)]
+        return jnp.broadcast_to(values, y.shape).reshape(points.shape).astype(y.dtype)
+    except ValueError as error:
+        if error.__cause__:
+            raise
+        raise ValueError(
+            "`weight` must give one number for an observation, or one for each of its "
+            f"coordinates. The observations have shape {y.shape}."
+        ) from error
+
+
+def weigh(weight: Any, box: Box, y: jax.Array, event_dim: int) -> Weighing:
+    """The weight times the taper, which makes the boundary term of Stein's identity vanish."""
+    points = _as_points(y, event_dim)
+
+    def tapered(x: jax.Array) -> jax.Array:
+        return bare_weight(weight, box, x.reshape(y.shape), event_dim) * box.taper(x)
+
+    values, slopes = along_coordinates(tapered, points)
+    return Weighing(
+        weight.harmless(points, box) if isinstance(weight, Bulk) else points, values, slopes
+    )
+
+
+def score_function(rows: Rows) -> Callable[[jax.Array], jax.Array]:
+    """∇ₓ log p, as a function of points shaped (n, k)."""
+    return jax.grad(
+        lambda x: log_density_up_to_a_constant(rows.distribution, x.reshape(rows.y.shape)).sum()
+    )
+
+
+def _as_points(y: jax.Array, event_dim: int) -> jax.Array:
+    return y.reshape(-1, math.prod(y.shape[y.ndim - event_dim :]))
