@@ -17,6 +17,14 @@ from postbayes.pytree import Pytree
 __all__ = ["IMQ", "RBF"]
 
 
+def squared_distance(x: jax.Array, y: jax.Array, scales: Any = 1.0) -> jax.Array:
+    """Σ ((x − y)/scales)² over the last axis. The other axes broadcast."""
+    if x.shape[-1] == y.shape[-1] == 1:  # XLA is ten times slower if that axis is kept.
+        return ((x[..., 0] - y[..., 0]) / jnp.reshape(scales, ())) ** 2
+    gaps = x - y
+    return jnp.sum((gaps / jnp.broadcast_to(scales, gaps.shape)) ** 2, -1)
+
+
 @dataclass(frozen=True, repr=False)
 class RadialKernel(Pytree):
     """A function of r², the squared distance between two points in lengthscales."""
@@ -48,20 +56,18 @@ class RadialKernel(Pytree):
 
         A lone number is a point on the line, and n such points have shape (n, 1).
         """
-        gap = jnp.atleast_1d(jnp.asarray(x) - jnp.asarray(y))
-        gap = gap.astype(jnp.result_type(gap, float))
-        self._check_size(gap.shape[-1])
+        x, y = jnp.atleast_1d(jnp.asarray(x), jnp.asarray(y))
+        dtype, size = jnp.result_type(x, y, float), max(x.shape[-1], y.shape[-1])
+        self._check_size(size)
         if self.cov is None:
-            white = gap / jnp.asarray(self.lengthscale, gap.dtype)
-        else:
-            root = jnp.linalg.cholesky(jnp.asarray(self.cov, gap.dtype))
-            white = gap @ jnp.linalg.inv(root).T
-        return self._profile(jnp.sum(white**2, -1))
+            return self._profile(squared_distance(x, y, jnp.asarray(self.lengthscale, dtype)))
+        root = jnp.linalg.cholesky(jnp.asarray(self.cov, dtype))
+        return self._profile(jnp.sum(((x - y).astype(dtype) @ jnp.linalg.inv(root).T) ** 2, -1))
 
-    def _profile(self, squared_distance: jax.Array) -> jax.Array:
+    def _profile(self, r_squared: jax.Array) -> jax.Array:
         raise NotImplementedError
 
-    def _derivatives(self, squared_distance: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _derivatives(self, r_squared: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The profile, and its first two derivatives in r²."""
         raise NotImplementedError
 
@@ -105,11 +111,11 @@ class RBF(RadialKernel):
     0.6065
     """
 
-    def _profile(self, squared_distance: jax.Array) -> jax.Array:
-        return jnp.exp(-squared_distance / 2)
+    def _profile(self, r_squared: jax.Array) -> jax.Array:
+        return jnp.exp(-r_squared / 2)
 
-    def _derivatives(self, squared_distance: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        value = self._profile(squared_distance)
+    def _derivatives(self, r_squared: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        value = self._profile(r_squared)
         return value, -value / 2, value / 4
 
 
@@ -132,9 +138,9 @@ class IMQ(RadialKernel):
     0.3333
     """
 
-    def _profile(self, squared_distance: jax.Array) -> jax.Array:
-        return jax.lax.rsqrt(1 + squared_distance)
+    def _profile(self, r_squared: jax.Array) -> jax.Array:
+        return jax.lax.rsqrt(1 + r_squared)
 
-    def _derivatives(self, squared_distance: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        value = self._profile(squared_distance)
+    def _derivatives(self, r_squared: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        value = self._profile(r_squared)
         return value, -(value**3) / 2, 3 * value**5 / 4

@@ -14,6 +14,7 @@ import numpy as np
 from postbayes import progress
 from postbayes.compilation import Program, in_parallel
 from postbayes.inputs import as_key, draw_keys
+from postbayes.kernels import IMQ
 from postbayes.losses.spread import robust_sd
 from postbayes.model.bound import Evaluation
 from postbayes.model.target import Target
@@ -44,8 +45,7 @@ class Embedding(NamedTuple):
 @jax.jit
 def _kernel(points: jax.Array, landmarks: jax.Array) -> jax.Array:
     """IMQ, whose heavy tail leads a search towards the data from far off."""
-    pairs = zip(points.T, landmarks.T, strict=True)
-    return jax.lax.rsqrt(1 + sum((a[:, None] - b[None]) ** 2 for a, b in pairs))
+    return IMQ(1.0)(points[:, None], landmarks[None])
 
 
 def _simulated(at: Evaluation, key: jax.Array) -> dict[str, jax.Array]:

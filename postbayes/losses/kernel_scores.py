@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.errors import ConcretizationTypeError, TracerArrayConversionError
 
-from postbayes.kernels import RBF, RadialKernel
+from postbayes.kernels import RBF, RadialKernel, squared_distance
 from postbayes.losses import expectations
 from postbayes.losses.expectations import Expectations, Pairwise
 from postbayes.losses.rows import Rows
@@ -202,7 +202,7 @@ class Energy(PairwiseScore):
 
 def _distance(x: jax.Array, y: jax.Array) -> jax.Array:
     if x.shape[-1] == 1:
-        return jnp.abs(x - y)[..., 0]
-    squared = jnp.sum((x - y) ** 2, -1)
+        return jnp.abs(x[..., 0] - y[..., 0])
+    squared = squared_distance(x, y)
     # The root has no slope at 0, where two draws coincide.
     return jnp.where(squared > 0, jnp.sqrt(jnp.where(squared > 0, squared, 1)), 0)

@@ -10,18 +10,21 @@ import jax.numpy as jnp
 
 from postbayes.distributions.intractable import as_intractable, log_density_up_to_a_constant
 from postbayes.distributions.simulator import Simulator
+from postbayes.kernels import squared_distance
 from postbayes.losses.base import Loss
 from postbayes.losses.expectations import Pairwise
 from postbayes.losses.kernel_scores import Energy
 from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.losses.rows import Rows
-from postbayes.losses.spread import robust_sd
+from postbayes.losses.spread import robust_sd, weighted_median
 from postbayes.losses.stein import KernelStein, ScoreMatching
 
 Lack = Literal["normalizer", "density", "gradient"] | None
 """The last two are simulators. One that lacks a gradient lacks a density too."""
 
 NUM_DRAWS = 4
+REACH = 5.0
+"""In robust sds."""
 
 
 def lack_of(rows: Rows) -> Lack:
@@ -45,18 +48,22 @@ def rough_log_density(rows: Rows) -> jax.Array:
 
 
 @dataclass(frozen=True, repr=False)
-class SmoothEnergy(Energy):
-    """The energy score with a rounded corner and no units, on which Newton's method works."""
+class LogEnergy(Energy):
+    """The energy score for the distance log(1 + r²), in robust sds, which is still proper.
+
+    It is smooth, for Newton's method, and has no plateau. It skips the rows far from the median,
+    which would lead a flexible law to a heavy-tailed mode that a robust loss could not leave.
+    """
 
     def _function(self, rows: Rows) -> Pairwise:
         sds = robust_sd(*rows.as_sample())
+        return lambda x, y: jnp.log1p(jnp.minimum(squared_distance(x, y, sds), 1e200))
 
-        def distance(x: jax.Array, y: jax.Array) -> jax.Array:
-            gaps = x - y
-            scaled = gaps / jnp.broadcast_to(sds, gaps.shape)
-            return jnp.sqrt(1 + jnp.sum(jnp.clip(scaled, -1e100, 1e100) ** 2, -1))
-
-        return distance
+    def _row_losses(self, rows: Rows) -> jax.Array:
+        points, weights = rows.as_sample()
+        center, sds = weighted_median(points, weights), robust_sd(points, weights)
+        is_near = squared_distance(points, center[None], sds) < REACH**2 * points.shape[1]
+        return jnp.where(is_near.reshape(rows.shape), super()._row_losses(rows), 0)
 
 
 def guide(lacks: Lack, loss: Loss) -> Loss:
@@ -64,5 +71,5 @@ def guide(lacks: Lack, loss: Loss) -> Loss:
     if lacks is None:
         return NegLogLikelihood()
     if lacks != "normalizer":
-        return SmoothEnergy(num_simulations=NUM_DRAWS)
+        return LogEnergy(num_simulations=NUM_DRAWS)
     return ScoreMatching(loss.weight) if isinstance(loss, KernelStein) else loss

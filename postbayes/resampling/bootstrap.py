@@ -41,8 +41,8 @@ RIVAL_REACH = 5.0
 """A rival mode is tried if its loss is within this many of the resampling's sds of the best."""
 
 SHARED_DRAWS = 128, 512
-MAX_SHARED_ROWS = 8192
-"""With more rows than this, draws of their own cost less for the same noise."""
+MAX_SHARED_ROWS, OWN_DRAWS = 8192, 8
+"""With more rows than this, a few draws of their own cost less for the same noise."""
 
 MANY_FAILED = 0.01
 UNSEEN = 1e-9
@@ -83,8 +83,9 @@ class PosteriorBootstrap:
     -----
     Each draw descends from up to three of the best modes, by BFGS. A loss that simulates is
     minimised from the best alone, by stochastic gradients with fresh simulations at each step.
-    Their noise adds about 4% to the variance. If the rows are iid they share the
-    ``num_simulations`` draws, which by default number from 128 to 512.
+    Their noise widens an interval by up to 5%. If the rows are iid they share the loss's
+    ``num_simulations`` draws. By default up to 8,192 iid rows share 128 to 512 draws, and
+    otherwise each row gets 8.
 
     Examples
     --------
@@ -193,7 +194,7 @@ def _sharing(target: Target, name: str, loss: Any) -> Any:
     is_worthwhile = is_small and (loss.num_simulations or num_rows <= MAX_SHARED_ROWS)
     if site.is_iid and is_worthwhile and isinstance(loss, PairwiseScore):
         return SharedDraws(replace(loss, _frozen=None), count)
-    return loss
+    return replace(loss, num_simulations=loss.num_simulations or OWN_DRAWS)
 
 
 def _starts(

@@ -26,7 +26,7 @@ class SharedDraws(Loss):
         draws = rows.distribution.sample(key, (self.count,)).reshape(self.count, -1)
         draws = draws.astype(points.dtype)
         between = function(draws[:, None], draws[None]).sum() - function(draws, draws).sum()
-        with_data = function(points[:, None], draws[None]).mean(1).reshape(rows.shape)
+        with_data = function(draws[:, None], points[None]).mean(0).reshape(rows.shape)
         return Expectations(with_data, between / (self.count * (self.count - 1)))
 
     def _row_losses(self, rows: Rows) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Minimise a loss that can only be simulated, by preconditioned and averaged gradient steps.
+"""Minimise a loss that can only be simulated, by preconditioned stochastic gradients.
 
 Nothing is left to tune. The preconditioner is the loss's curvature over the bootstrap's own
 spread, and the step and the number of steps follow from how noisy the simulations are beside the
@@ -13,29 +13,30 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from postbayes.compilation import Program
-from postbayes.inputs import as_key, warn
+from postbayes.inputs import as_key, draw_keys, warn
 from postbayes.resampling.objective import Objective, Resample
 from postbayes.resampling.quasi_newton import Found
 
 MAX_ROUNDS = 12
 MAX_CHANGE = 3.0
-"""In one round an axis grows or shrinks by at most this factor, and the centre moves this many."""
+"""In one round an axis grows or shrinks by at most this factor. The centre moves twice as many."""
 
-NUM_GRADIENTS, NUM_SECANTS = 48, 12
+REPEATS_PER_NOISE, MIN_REPEATS, MAX_REPEATS = 4, 16, 512
+"""The survey repeats each measurement more often if the simulations are noisy."""
 
-LEFTOVER_NOISE = 0.04
+LEFTOVER_NOISE = 0.1
 """The share that simulation adds to the variance, in the noisiest direction."""
 
-JITTER = 0.3
-"""The variance of the steps about their minimum, over the posterior's. Averaging cannot undo the
-bias that a larger one brings where the loss is not quadratic."""
+GAIN = 2.0
+"""Step t has length GAIN/t. A gain of 1 would be the most efficient if the curvature were exact.
+This one leaves a third more noise, and still converges where the curvature is half as large."""
 
-MAX_STEP, MEMORIES = 0.5, 6
-MIN_AVERAGED, MAX_AVERAGED = 16, 2000
-MAX_DRIFT = 1.0
-"""In posterior sds: how far a draw's average may lie from where its own gradients point."""
+MIN_STEPS, MAX_STEPS = 60, 3000
+MAX_DRIFT = 1.5
+"""In posterior sds: how far a draw may lie from where its last gradients point."""
 
 
 class Frame(NamedTuple):
@@ -49,67 +50,94 @@ class Frame(NamedTuple):
 
 def survey(objective: Objective, center: np.ndarray, axes: np.ndarray, rng: Any) -> Frame:
     """Walk to the minimum for the unweighted rows, while measuring the frame there."""
-    count = max(NUM_GRADIENTS, 4 * len(center))
+    size, noise, is_near = len(center), 0.0, False
     for _ in range(MAX_ROUNDS):
-        plain = objective.gradients(center, count, rng, is_plain=True) @ axes
-        seed = rng.integers(2**63)  # The same simulations, so that only the weights differ.
-        weighted, twin = (
-            objective.gradients(center, count, np.random.default_rng(seed), is_plain=is_plain)
-            for is_plain in (False, True)
+        count = int(
+            np.clip(noise * (REPEATS_PER_NOISE if is_near else 1), MIN_REPEATS, MAX_REPEATS)
         )
-        inverse = _inverse_curvature(objective, center, axes, rng)
-        if not (np.isfinite(plain).all() and np.isfinite(inverse).all()):
+        gradients = objective.gradients(center, 2 * count + 4 * size, rng, is_plain=True) @ axes
+        curvature = _curvature(objective, center, axes, count, rng)
+        if not (np.isfinite(gradients).all() and np.isfinite(curvature).all()):
             raise ValueError(
                 "The simulations, or their gradients, are NaN or infinite near the best fit. Keep "
                 "the simulator finite over the support of the priors."
             )
-        spreads, turn = np.linalg.eigh(_moment((weighted - twin) @ axes @ inverse))
-        spreads = np.sqrt(np.maximum(spreads, 1e-12))
-        move = -plain.mean(0) @ inverse
-        noise = _moment((plain - plain.mean(0)) @ inverse @ turn / spreads)
-        distance = np.linalg.norm(move @ turn / spreads)
+        values, vectors = np.linalg.eigh(curvature)
+        inverse = vectors / np.maximum(np.abs(values), 1e-6 * np.abs(values).max()) @ vectors.T
+        variances, turn = np.linalg.eigh(
+            inverse @ _scatter(objective, center, axes, count, rng) @ inverse
+        )
+        spreads = np.sqrt(np.maximum(np.abs(variances), 1e-12))
+
+        moves = -gradients @ inverse
+        in_sds = moves @ turn / spreads
+        jitter, move = np.atleast_2d(np.cov(in_sds.T)), moves.mean(0)
+        noise = np.linalg.eigvalsh(jitter)[-1]
         change = turn * np.clip(spreads, 1 / MAX_CHANGE, MAX_CHANGE)
         back = np.linalg.inv(change)
-        center = center + axes @ move * min(1, MAX_CHANGE / np.linalg.norm(move))
+        center = center + axes @ move * min(1, 2 * MAX_CHANGE / np.linalg.norm(move))
         axes = axes @ change
-        frame = Frame(center, axes, back @ inverse @ back.T, np.linalg.eigvalsh(noise)[-1])
-        is_near = distance**2 < len(center) + 3 * np.trace(noise) / count
-        if is_near and np.abs(np.log(spreads)).max() < math.log(2):
+        is_near = np.sum(in_sds.mean(0) ** 2) < size + 3 * np.trace(jitter) / len(moves)
+        is_sharp = count >= min(MAX_REPEATS, REPEATS_PER_NOISE * noise / 2)
+        if is_near and is_sharp and np.abs(np.log(spreads)).max() < math.log(1.5):
             break
-    return frame
+    return Frame(center, axes, back @ inverse @ back.T, noise)
 
 
-def _moment(rows: np.ndarray) -> np.ndarray:
-    return rows.T @ rows / len(rows)
-
-
-def _inverse_curvature(objective: Objective, center: Any, axes: Any, rng: Any) -> np.ndarray:
-    """From secants one axis long, which see the curvature that lies in corners too."""
-    seed = rng.integers(2**63)
+def _curvature(objective: Objective, center: Any, axes: Any, count: int, rng: Any) -> np.ndarray:
+    """From secants across two sds, which see the curvature that lies in corners too."""
+    seed = rng.integers(2**63)  # Both ends of a secant use the same simulations.
 
     def slope(point: np.ndarray) -> np.ndarray:
         stream = np.random.default_rng(seed)
-        return objective.gradients(point, NUM_SECANTS, stream, is_plain=True).mean(0) @ axes
+        return objective.gradients(point, count, stream, is_plain=True).mean(0) @ axes
 
     secants = np.array([slope(center + axis) - slope(center - axis) for axis in axes.T]) / 2
-    if not np.isfinite(secants).all():
-        return secants
-    values, vectors = np.linalg.eigh((secants + secants.T) / 2)
-    return vectors / np.maximum(np.abs(values), 1e-6 * np.abs(values).max()) @ vectors.T
+    return (secants + secants.T) / 2
+
+
+def _scatter(objective: Objective, center: Any, axes: Any, count: int, rng: Any) -> np.ndarray:
+    """The variance of the gradient over resamples. Crossing two estimates cancels their noise."""
+    weights = np.concatenate(jax.tree.leaves(jax.tree.map(np.ravel, objective.target.weights)))
+    kept, plain = weights > 0, objective.resamples(1, rng, is_plain=True).weights
+    halves = []
+    for keys in np.split(draw_keys(rng, 2 * (count // 4)), 2):
+        pulls = np.asarray(_row_pulls(objective.program, center, axes, plain, keys)).T[kept]
+        own = weights[kept, None]
+        halves.append((pulls - own * pulls.sum(0) / own.sum()) / np.sqrt(own))
+    crossed = halves[0].T @ halves[1]
+    return (crossed + crossed.T) / 2
+
+
+@jax.jit
+def _row_pulls(program: Program, center: Any, axes: Any, weights: Any, keys: Any) -> jax.Array:
+    """Each row's gradient along each axis, shaped (d, n), averaged over the keys."""
+    weights = jax.tree.map(lambda stack: stack[0], weights)
+
+    def along(axis: jax.Array) -> jax.Array:
+        def add(total: jax.Array, key: jax.Array) -> tuple[jax.Array, None]:
+            def shares(point: jax.Array) -> jax.Array:
+                return ravel_pytree(jax.grad(lambda w: program(point, Resample(w, key)))(weights))[
+                    0
+                ]
+
+            return total + jax.jvp(shares, (center,), (axis,))[1] / len(keys), None
+
+        return jax.lax.scan(add, 0 * ravel_pytree(weights)[0], keys)[0]
+
+    return jax.lax.map(along, axes.T)
 
 
 def draw(objective: Objective, frame: Frame, count: int, rng: np.random.Generator) -> Found:
-    needed = frame.noise / LEFTOVER_NOISE
-    averaged = int(np.clip(needed, MIN_AVERAGED, MAX_AVERAGED))
-    if needed > 3 * MAX_AVERAGED:
+    noise = frame.noise * GAIN**2 / (2 * GAIN - 1)
+    num_steps = int(np.clip(noise / LEFTOVER_NOISE, MIN_STEPS, MAX_STEPS))
+    if noise / num_steps > 3 * LEFTOVER_NOISE:
         warn(
             "The simulations are so noisy that they widen the posterior, by up to "
-            f"{math.sqrt(1 + frame.noise / averaged) - 1:.0%}. Raise the loss's `num_simulations`."
+            f"{math.sqrt(1 + noise / num_steps) - 1:.0%}. Raise the loss's `num_simulations`."
         )
-    step = float(np.clip(2 * JITTER / max(frame.noise, 1e-9), MEMORIES / MAX_AVERAGED, MAX_STEP))
-    schedule = step, math.ceil(MEMORIES / step), averaged
     return objective.over_resamples(
-        lambda stack: _descend_each(objective.program, frame, *schedule, stack),
+        lambda stack: _descend_each(objective.program, frame, num_steps, stack),
         count,
         rng,
         "Minimising",
@@ -117,25 +145,24 @@ def draw(objective: Objective, frame: Frame, count: int, rng: np.random.Generato
 
 
 @jax.jit
-def _descend_each(
-    program: Program, frame: Frame, step: float, discarded: int, averaged: int, stack: Resample
-) -> Found:
+def _descend_each(program: Program, frame: Frame, num_steps: int, stack: Resample) -> Found:
     size = len(frame.center)
     longest = MAX_CHANGE * jnp.sqrt(size * (1 + frame.noise))
+    # Early steps are held to where their noise stays within about one posterior sd.
+    first = jnp.clip(frame.noise, 2 * GAIN, num_steps / 10)
 
     def descend(resample: Resample) -> Found:
-        def turn(number: Any, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            place, total, pull = carry
+        def turn(number: Any, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            place, pull = carry
             key = jax.random.key_data(jax.random.fold_in(as_key(resample.key), number))
             point = frame.center + frame.axes @ place
             move = jax.grad(program)(point, resample._replace(key=key)) @ frame.axes @ frame.inverse
             move *= jnp.minimum(1, longest / jnp.linalg.norm(move))
-            place -= step * jnp.nan_to_num(move)
-            share = (number >= discarded) / averaged
-            return place, total + share * place, pull + share * move
+            pull += (2 * number >= num_steps) * 2 * move / num_steps
+            return place - GAIN / jnp.maximum(number, first) * jnp.nan_to_num(move), pull
 
-        zeros = jnp.zeros(size)
-        _, mean, pull = jax.lax.fori_loop(0, discarded + averaged, turn, (zeros, zeros, zeros))
-        return Found(frame.center + frame.axes @ mean, 0.0, jnp.abs(pull).max() < MAX_DRIFT)
+        place, pull = jax.lax.fori_loop(0, num_steps, turn, (jnp.zeros(size), jnp.zeros(size)))
+        slack = MAX_DRIFT + 3 * jnp.sqrt(frame.noise / num_steps)
+        return Found(frame.center + frame.axes @ place, 0.0, jnp.abs(pull).max() < slack)
 
     return jax.vmap(descend)(stack)

@@ -1,0 +1,102 @@
+"""Time, memory and coverage of `ConjugatePosterior`.
+
+    python -m tests.benchmarks.conjugate [proteins] [rows] [nuts] [coverage]
+
+Run nothing else meanwhile.
+"""
+
+import argparse
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+import postbayes as pb
+from tests.benchmarks.speed import in_fresh_process, peak_gigabytes, seconds
+
+LOSSES = {"ScoreMatching": pb.losses.ScoreMatching(), "KernelStein": pb.losses.KernelStein()}
+GAUSSIAN, GAMMA = pb.families.gaussian(), pb.families.gamma()
+
+
+def warm(function, repeats=5):
+    function()
+    return np.median([seconds(function) for _ in range(repeats)])
+
+
+def fit_proteins(name):
+    roots = np.sqrt(pb.datasets.proteins())
+    roots = roots[(roots / roots.std() <= 10).all(axis=1)]
+    x = roots / roots.std()
+    method = pb.ConjugatePosterior(
+        pb.families.exponential_graph(x.columns), loss=LOSSES[name], prior=dist.Normal()
+    )
+    gaussian = warm(lambda: method.fit(x).untruncated.mean, 3)
+    return x.shape, gaussian, warm(lambda: method.fit(x).mean, 3), peak_gigabytes()
+
+
+def proteins():
+    for name in LOSSES:
+        shape, gaussian, cut, memory = in_fresh_process(fit_proteins, name)
+        print(f"{name}, {shape}: {gaussian:.2f} s, {cut:.2f} s with truncation, {memory:.2f} GB")
+
+
+def rows():
+    x, method = np.random.default_rng(0).gamma(3, size=10**6), pb.ConjugatePosterior(GAMMA)
+    for size in 10**4, 10**5, 10**6:
+        time = warm(lambda size=size: method.fit(x[:size]).mean)
+        print(f"{size:,} rows: {time:.4f} s, or {1e9 * time / size:.0f} ns a row")
+
+
+def against_nuts(name, size):
+    x, prior = np.random.default_rng(0).normal(3, 2, size), dist.Normal(0, 10)
+    method = pb.ConjugatePosterior(GAUSSIAN, loss=LOSSES[name], prior=prior, constraint=None)
+    fit = method.fit(x)
+
+    def model(x):
+        numpyro.sample("x", GAUSSIAN(numpyro.sample("theta", prior.expand([2]))), obs=x)
+
+    sampler = pb.GibbsPosterior(
+        model, loss=fit.loss, learning_rate=fit.learning_rate, progress=False
+    )
+    ours, theirs = warm(lambda: method.fit(x).sample(4000)), warm(lambda: sampler.fit(x).samples, 1)
+    gap = np.abs(sampler.fit(x).samples["theta"].mean(0) - fit.mean) / np.diag(fit.cov) ** 0.5
+    print(
+        f"{name}, {size:,} rows: {1e3 * ours:.1f} ms against {theirs:.2f} s, {theirs / ours:.0f} "
+        f"times faster; the means are {gap.max():.3f} sds apart"
+    )
+
+
+def nuts():
+    for case in ("ScoreMatching", 500), ("ScoreMatching", 10_000), ("KernelStein", 500):
+        against_nuts(*case)
+
+
+def coverage():
+    cases = {
+        f"Normal({m}, {s})": (GAUSSIAN, lambda r, m=m, s=s: r.normal(m, s, 500), [m / s**2, s**-2])
+        for m, s in ((0, 1), (3, 2), (1e4, 0.1))
+    } | {
+        f"Gamma({a}, {b})": (GAMMA, lambda r, a=a, b=b: r.gamma(a, 1 / b, 500), [a, b])
+        for a, b in ((0.5, 1), (1, 1), (3, 2), (30, 1e-3))
+    }
+    for number, (label, (family, draw, truth)) in enumerate(cases.items()):
+        rng, method, covered, shifts = (
+            np.random.default_rng(number),
+            pb.ConjugatePosterior(family),
+            [],
+            [],
+        )
+        for _ in range(400):
+            fit = method.fit(x := draw(rng))
+            table, moved = fit.summary(), method.fit(np.append(x[1:], 1e6))
+            covered.append((table["2.5%"] < truth) & (truth < table["97.5%"]))
+            shifts.append((np.abs(moved.mean - fit.mean) / table.sd).max())
+        print(f"{label}: covers {np.mean(covered, 0)}; largest shift {max(shifts):.2f} sds")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (proteins, rows, nuts, coverage)}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("parts", nargs="*", metavar="part", help=", ".join(parts))
+    for chosen in parser.parse_args().parts or parts:
+        parts[chosen]()
