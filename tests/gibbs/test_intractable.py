@@ -28,7 +28,7 @@ def test_score_matching_centers_its_weight_on_a_regression_in_any_units():
     assert 1 < table.sd["slope"] * 180**0.5 < 1.6
     assert set(range(20)) <= set(post.outliers)
     assert scaled.learning_rate == pytest.approx(post.learning_rate, rel=1e-4)
-    far = pb.diagnostics.influence(post, x=[0.0, 0.0], y=[2.0, 50.0]).abs()["intercept"]
+    far = pb.diagnostics.influence(post, x=[0.0, 0.0], y=[2.0, 50.0]).means.abs()["intercept"]
     assert far.iloc[1] < 0.05 * far.iloc[0]
 
 
@@ -51,7 +51,9 @@ def test_the_influence_of_a_row_on_the_kernel_stein_posterior_is_the_slope_of_it
         return jax.nn.softmax(-jax.vmap(total)(grid) - grid**2 / 2) @ grid
 
     slope = (mean(1e-6) - mean(0.0)) / 1e-6
-    assert pb.diagnostics.influence(post, [6.0])["mean"].item() == pytest.approx(slope, rel=0.15)
+    assert pb.diagnostics.influence(post, [6.0]).means["mean"].item() == pytest.approx(
+        slope, rel=0.15
+    )
 
 
 def test_counts_with_no_normalizer_match_a_grid_and_the_default_loss_names_theirs():
