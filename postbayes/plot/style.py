@@ -20,6 +20,9 @@ COLORS: Mapping[str, str] = MappingProxyType(
         "prior": "#C8C8C8",
         "optimistic": "#F0E442",
         "plug_in": "#AA5533",
+        "score_matching": "#8B00FF",
+        "kernel_stein": "#5D175D",
+        "abc": "#B9A25D",
     }
 )
 

@@ -2,20 +2,26 @@
 
     python -m tests.benchmarks.conjugate [proteins] [rows] [nuts] [coverage]
 
-Run nothing else meanwhile.
+Run nothing else meanwhile. `nuts` writes the table that chapter 9 plots.
 """
 
 import argparse
+from pathlib import Path
 
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 
 import postbayes as pb
 from tests.benchmarks.speed import in_fresh_process, peak_gigabytes, seconds
 
 LOSSES = {"ScoreMatching": pb.losses.ScoreMatching(), "KernelStein": pb.losses.KernelStein()}
 GAUSSIAN, GAMMA = pb.families.gaussian(), pb.families.gamma()
+
+TABLE = Path(__file__).parents[2] / "book/state_of_the_art/tables/conjugate_cost.csv"
+SIZES = {"ScoreMatching": (500, 10**4, 10**5, 10**6), "KernelStein": (500, 1000, 2000, 10**4)}
+"""NUTS is spared the last of each."""
 
 
 def warm(function, repeats=5):
@@ -47,10 +53,15 @@ def rows():
         print(f"{size:,} rows: {time:.4f} s, or {1e9 * time / size:.0f} ns a row")
 
 
-def against_nuts(name, size):
+def against_nuts(name, size, samples):
     x, prior = np.random.default_rng(0).normal(3, 2, size), dist.Normal(0, 10)
-    method = pb.ConjugatePosterior(GAUSSIAN, loss=LOSSES[name], prior=prior, constraint=None)
-    fit = method.fit(x)
+    method = pb.ConjugatePosterior(
+        GAUSSIAN, loss=LOSSES[name], prior=prior, constraint=None, progress=False
+    )
+    line = {"loss": name, "rows": size, "closed_form": warm(lambda: method.fit(x).sample(4000))}
+    if not samples:
+        return line
+    fit, draws = method.fit(x), []
 
     def model(x):
         numpyro.sample("x", GAUSSIAN(numpyro.sample("theta", prior.expand([2]))), obs=x)
@@ -58,17 +69,19 @@ def against_nuts(name, size):
     sampler = pb.GibbsPosterior(
         model, loss=fit.loss, learning_rate=fit.learning_rate, progress=False
     )
-    ours, theirs = warm(lambda: method.fit(x).sample(4000)), warm(lambda: sampler.fit(x).samples, 1)
-    gap = np.abs(sampler.fit(x).samples["theta"].mean(0) - fit.mean) / np.diag(fit.cov) ** 0.5
-    print(
-        f"{name}, {size:,} rows: {1e3 * ours:.1f} ms against {theirs:.2f} s, {theirs / ours:.0f} "
-        f"times faster; the means are {gap.max():.3f} sds apart"
-    )
+    line["nuts"] = warm(lambda: draws.append(sampler.fit(x).samples["theta"]), 1)
+    line["gap_in_sds"] = np.max(np.abs(draws[0].mean(0) - fit.mean) / np.diag(fit.cov) ** 0.5)
+    return line
 
 
 def nuts():
-    for case in ("ScoreMatching", 500), ("ScoreMatching", 10_000), ("KernelStein", 500):
-        against_nuts(*case)
+    table = pd.DataFrame(
+        against_nuts(name, size, size < sizes[-1])
+        for name, sizes in SIZES.items()
+        for size in sizes
+    )
+    table.to_csv(TABLE, index=False, float_format="%.3g")
+    print(table.assign(ratio=table.nuts / table.closed_form))
 
 
 def coverage():

@@ -42,7 +42,7 @@ def ksd_egm(given):
 
 @jax.enable_x64(True)
 def dfd_cmp_1(given):
-    """`beta` is the authors' rate: score matching of the posterior to their bootstrap minimisers."""
+    """`beta` is the authors' rate, which score-matches the posterior to bootstrap minimisers."""
 
     def total(theta):
         law = pb.families.conway_maxwell_poisson(*theta)
