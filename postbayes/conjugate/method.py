@@ -11,7 +11,7 @@ from postbayes import progress
 from postbayes.conjugate.gaussian import Prior, check_prior
 from postbayes.conjugate.quadratic import Scorer
 from postbayes.conjugate.rate import choose_rate
-from postbayes.conjugate.result import ConjugateFit, heeds, thinned
+from postbayes.conjugate.result import IGNORED, ConjugateFit, heeds, thinned
 from postbayes.conjugate.sample import Sample
 from postbayes.conjugate.truncation import Region
 from postbayes.distributions.exponential import ExponentialFamily
@@ -22,8 +22,8 @@ from postbayes.losses.bulk import Bulk
 from postbayes.losses.stein import KernelStein, ScoreMatching, SteinLoss
 from postbayes.losses.stein_operator import smooth_bounds
 
-IGNORED, MANY_IGNORED = 0.01, 0.15
-"""It warns if more than this share of the rows have a weight below that."""
+MANY_IGNORED = 0.15
+"""It warns if the automatic weight ignores more than this share of the rows."""
 
 ROWS_PER_PARAMETER, MIN_ROWS = 2, 20
 """With fewer, the scatter of the rows' gradients is too noisy to set a rate."""

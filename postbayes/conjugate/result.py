@@ -18,7 +18,7 @@ from postbayes.conjugate.quadratic import Quadratic, Scorer
 from postbayes.conjugate.sample import Sample
 from postbayes.conjugate.truncation import Region, Truncated
 from postbayes.distributions.exponential import ExponentialFamily
-from postbayes.inputs import check_count, check_result_size, in_float64, seed_words
+from postbayes.inputs import check_count, check_result_size, in_float64, seed_words, warn
 from postbayes.losses.stein import KernelStein, SteinLoss
 from postbayes.plot.posterior import plot_density, plot_posterior
 from postbayes.posterior import MAX_REPR_ROWS, interval_tails, shown_table
@@ -31,6 +31,12 @@ MAX_KEPT_ROWS = 4096
 """Score matching keeps an even selection of up to this many rows, for the plot and the grid."""
 
 MAX_PANELS = 6
+
+IGNORED = 0.01
+"""A row with less weight than this is all but ignored."""
+
+LONG_RUN = 20
+"""So many ignored rows in succession suggest that the process has moved."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -71,6 +77,7 @@ class ConjugateFit:
     _quadratic: Quadratic
     _kept: np.ndarray
     _typical_weight: np.ndarray
+    _ignored_run: int = 0
 
     @cached_property
     def _law(self) -> Truncated:
@@ -105,9 +112,10 @@ class ConjugateFit:
         """A new fit that has also seen `x`: one observation, or several. This one is unchanged.
 
         It equals one fit to all the rows with this `loss` and `learning_rate`. So an automatic
-        weight stays where the first rows put it: make those a fair sample, of 100 or so. Score
-        matching takes time and memory for the new rows alone. `KernelStein` compares each row
-        with every other, so it keeps them all and fits again.
+        weight stays where the first rows put it: make those a fair sample, of 100 or so. It
+        warns once if the latest 20 rows have all been ignored. Score matching takes time and
+        memory for the new rows alone. `KernelStein` compares each row with every other, so it
+        keeps them all and fits again.
         """
         sample = Sample.read(x, self._kept.shape[1:])
         sample.check_inside(self._scorer.box)
@@ -122,10 +130,26 @@ class ConjugateFit:
             kept = thinned(sample.values, self._kept, self.num_rows)
             scored = self._scorer.score(sample)
             quadratic = self._quadratic.plus(scored.quadratic)
-        weights = sample.labeled(heeds(scored.squared_weights[-count:], self._typical_weight))
+        weights = heeds(scored.squared_weights[-count:], self._typical_weight)
         return replace(
-            self, num_rows=self.num_rows + count, weights=weights, _quadratic=quadratic, _kept=kept
+            self,
+            num_rows=self.num_rows + count,
+            weights=sample.labeled(weights),
+            _quadratic=quadratic,
+            _kept=kept,
+            _ignored_run=self._extended_run(weights),
         )
+
+    def _extended_run(self, weights: np.ndarray) -> int:
+        heeded = np.flatnonzero(weights >= IGNORED)
+        earlier = 0 if heeded.size else self._ignored_run
+        run = earlier + len(weights) - 1 - int(heeded.max(initial=-1))
+        if earlier < LONG_RUN <= run:
+            warn(
+                f"The weight has all but ignored the latest {run} rows, since it stays where the "
+                "first fit put it. If the process has moved, fit again on recent rows."
+            )
+        return run
 
     def sample(self, num_samples: int = 4000, *, seed: int | jax.Array = 0) -> np.ndarray:
         """Independent draws of θ that obey the constraint, of shape (num_samples, p)."""

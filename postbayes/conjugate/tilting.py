@@ -10,7 +10,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import root
 from scipy.special import log_ndtr, ndtri_exp
 
 LOG_ROOT_TWO_PI = np.log(2 * np.pi) / 2
@@ -29,6 +28,8 @@ class Tilting(NamedTuple):
     @classmethod
     def of(cls, factor: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> Tilting:
         """For a standard Normal w, given lower ≤ factor·w ≤ upper."""
+        from scipy.optimize import root
+
         order = _tightest_first(factor, lower, upper)
         axes, triangle = np.linalg.qr(factor[order].T)
         scales = np.diag(triangle)

@@ -22,6 +22,7 @@ COLORS: Mapping[str, str] = MappingProxyType(
         "plug_in": "#AA5533",
         "score_matching": "#8B00FF",
         "kernel_stein": "#5D175D",
+        "energy": "#A28BFF",
         "abc": "#B9A25D",
     }
 )

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 import jax
+import jax.numpy as jnp
 
+from postbayes.kernels import RadialKernel, squared_distance
 from postbayes.losses.base import Loss
 from postbayes.losses.expectations import Expectations
 from postbayes.losses.kernel_scores import PairwiseScore
@@ -25,7 +27,20 @@ class SharedDraws(Loss):
         key = jax.random.key(0) if rows.key is None else rows.key
         draws = rows.distribution.sample(key, (self.count,)).reshape(self.count, -1)
         draws = draws.astype(points.dtype)
-        between = function(draws[:, None], draws[None]).sum() - function(draws, draws).sum()
+        if isinstance(kernel := function, RadialKernel):  # Scale each point once, not each pair.
+            cov = kernel._covariance(draws.shape[1], points.dtype)
+            root = jnp.linalg.inv(jnp.linalg.cholesky(cov))
+            draws, points = draws @ root.T, points @ root.T
+            function = lambda x, y: kernel._profile(squared_distance(x, y))  # noqa: E731
+
+        def among(others: jax.Array) -> jax.Array:
+            return function(draws[:, None], others[None]).sum() - function(draws, others).sum()
+
+        if rows.key is None:
+            between = among(draws)
+        else:  # Fresh draws serve first derivatives alone, and by symmetry half of those will do.
+            half = among(jax.lax.stop_gradient(draws))
+            between = 2 * half - jax.lax.stop_gradient(half)
         with_data = function(draws[:, None], points[None]).mean(0).reshape(rows.shape)
         return Expectations(with_data, between / (self.count * (self.count - 1)))
 

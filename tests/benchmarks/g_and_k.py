@@ -1,13 +1,14 @@
 """The MMD posterior bootstrap on the g-and-k law, in the set-up of Dellaporta et al. (2022).
 
-    python -m tests.benchmarks.g_and_k [--runs 3] [--draws 100] [--kernels paper auto] [--refit]
+    python -m tests.benchmarks.g_and_k [--runs 3] [--draws 100]
 
-NMSE is the mean squared error of the posterior mean, over the mean of the true parameters. `exact`
-is that of the loss's own minimiser. `--refit` fits again with the flagged outliers left out.
+It writes the table that chapter 11 plots. NMSE is the mean squared error of the posterior mean,
+over the mean of the true parameters. `exact` is the loss's own minimiser, and `refitted` is the
+bootstrap again, with the rows that it flagged left out.
 """
 
 import argparse
-import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +19,10 @@ from scipy import optimize, stats
 import postbayes as pb
 from tests import simulators
 
-PUBLISHED = {0.0: 0.0079, 0.05: 0.0128, 0.1: 0.0593}
-LOSSES = {
-    "paper": pb.losses.MMD(pb.kernels.RBF(0.15), num_simulations=512),
-    "auto": pb.losses.MMD(),
-}
+TABLE = Path(__file__).parents[2] / "book/state_of_the_art/tables/g_and_k.csv"
+SHARES = 0.0, 0.05, 0.1
+LOSS = pb.losses.MMD(pb.kernels.RBF(0.15), num_simulations=512)
+NAMES = "a", "b", "g", "log_k"
 
 
 def nmse(estimate):
@@ -30,9 +30,9 @@ def nmse(estimate):
 
 
 @jax.enable_x64(True)
-def exact_minimizer(y, loss):
+def exact_minimizer(y):
     """Of the unweighted loss, with quadrature in place of simulation."""
-    z, scale = stats.norm.ppf((np.arange(3000) + 0.5) / 3000), loss.kernel.lengthscale
+    z, scale = stats.norm.ppf((np.arange(3000) + 0.5) / 3000), LOSS.kernel.lengthscale
 
     def total(theta):
         u = simulators.g_and_k(z, *theta)
@@ -43,33 +43,49 @@ def exact_minimizer(y, loss):
     return optimize.minimize(with_slope, simulators.G_AND_K, jac=True, method="L-BFGS-B").x
 
 
-def run(kernel, share, number, draws, refits):
-    y = simulators.g_and_k_data(np.random.default_rng([number, round(100 * share)]), 2048, share)
-    options = {"loss": LOSSES[kernel], "num_samples": draws, "seed": number, "progress": False}
-    start = time.perf_counter()
-    method = pb.PosteriorBootstrap(simulators.g_and_k_model, **options)
+def wasserstein(simulated, observed):
+    return np.hypot.reduce(np.sort(simulated) - np.sort(observed)) / len(observed) ** 0.5
+
+
+def described(estimate):
+    return {"nmse": nmse(estimate), **dict(zip(NAMES, estimate, strict=True))}
+
+
+def fitted(method, y):
     post = method.fit(y)
-    line = {"kernel": kernel, "outliers": share, "seconds": time.perf_counter() - start}
-    line |= {"nmse": nmse(post.summary()["mean"]), "exact": nmse(exact_minimizer(y, post.loss))}
-    if refits and share:
-        y[post.outliers] = np.nan
-        line["refitted"] = nmse(method.fit(y).summary()["mean"])
-    print(line, flush=True)
-    return line
+    table, truth = post.summary(), simulators.G_AND_K
+    covered = int(np.sum((table["2.5%"] < truth) & (truth < table["97.5%"])))
+    return post.outliers, described(table["mean"]) | {"covered": covered}
+
+
+def run(share, number, draws):
+    y = simulators.g_and_k_data(np.random.default_rng([number, round(100 * share)]), 2048, share)
+    model, options = simulators.g_and_k_model, {"seed": number, "progress": False}
+    bootstrap = pb.PosteriorBootstrap(model, loss=LOSS, num_samples=draws, **options)
+    lines = {"exact": described(exact_minimizer(y))}
+    flagged, lines["bootstrap"] = fitted(bootstrap, y)
+    lines["wasserstein"] = fitted(pb.GeneralizedABC(model, discrepancy=wasserstein, **options), y)[
+        1
+    ]
+    if share == SHARES[-1]:
+        y[flagged] = np.nan
+        lines["refitted"] = fitted(bootstrap, y)[1]
+    print(share, number, {name: round(line["nmse"], 4) for name, line in lines.items()}, flush=True)
+    return [
+        {"method": name, "outliers": share, "run": number, **line} for name, line in lines.items()
+    ]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--draws", type=int, default=100)
-    parser.add_argument("--kernels", nargs="+", choices=LOSSES, default=["paper"])
-    parser.add_argument("--refit", action="store_true")
     given = parser.parse_args()
-    lines = [
-        run(kernel, share, number, given.draws, given.refit)
-        for kernel in given.kernels
-        for share in PUBLISHED
+    table = pd.DataFrame(
+        line
+        for share in SHARES
         for number in range(given.runs)
-    ]
-    means = pd.DataFrame(lines).groupby(["kernel", "outliers"], sort=False).mean()
-    print(means.assign(published=[PUBLISHED[share] for _, share in means.index]).round(4))
+        for line in run(share, number, given.draws)
+    )
+    table.to_csv(TABLE, index=False, float_format="%.4g")
+    print(table.drop(columns="run").groupby(["method", "outliers"]).mean().round(4))

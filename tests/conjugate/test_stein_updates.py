@@ -231,3 +231,12 @@ def test_it_warns_of_ignored_rows_and_of_too_few():
         fit(GAUSSIAN, NORMAL_ROWS + 100 * (np.arange(500) < 120))
     with pytest.warns(pb.PostBayesWarning, match="needs 20 rows"):
         fit(GAUSSIAN, NORMAL_ROWS[:10])
+
+
+def test_an_update_warns_once_when_the_stream_has_moved(recwarn):
+    stream = fit(GAUSSIAN, NORMAL_ROWS).update([1e3] * 19 + [NORMAL_ROWS[0]] + [1e3] * 19)
+    assert not recwarn
+    with pytest.warns(pb.PostBayesWarning, match="latest 20 rows"):
+        stream = stream.update(1e3)
+    assert stream.update([1e3] * 50).num_rows == 590
+    assert not recwarn

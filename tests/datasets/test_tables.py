@@ -34,5 +34,5 @@ def test_changing_a_table_does_not_change_the_next_one(name):
     load = getattr(datasets, name)
     table = load()
     original = table.copy()
-    table.iloc[0, 0] = -1
+    table.iloc[0, 0] = None
     pd.testing.assert_frame_equal(load(), original)

@@ -50,7 +50,7 @@ def test_the_influence_of_a_row_on_the_kernel_stein_posterior_is_the_slope_of_it
         total = lambda m: loss.total(dist.Normal(m, 1), np.append(y, 6), row_weights=weights)  # noqa: E731
         return jax.nn.softmax(-jax.vmap(total)(grid) - grid**2 / 2) @ grid
 
-    slope = (mean(1e-6) - mean(0.0)) / 1e-6
+    slope = float(mean(1e-6) - mean(0.0)) / 1e-6
     assert pb.diagnostics.influence(post, [6.0]).means["mean"].item() == pytest.approx(
         slope, rel=0.15
     )
