@@ -14,6 +14,13 @@ parts:
       - file: book/foundations/05_regression_with_outliers
       - file: book/foundations/06_intervals
       - file: book/foundations/07_estimated_losses
+  - caption: II. State of the Art
+    numbered: 2
+    chapters:
+      - file: book/state_of_the_art/08_no_normaliser
+      - file: book/state_of_the_art/09_robust_and_conjugate
+      - file: book/state_of_the_art/10_counts_and_lattices
+      - file: book/state_of_the_art/11_simulators
   - caption: Reference
     chapters:
       - file: book/reference/your_own_model
