@@ -22,6 +22,8 @@ __all__ = ["conway_maxwell_poisson", "exponential_graph", "gamma", "gaussian", "
 def gaussian() -> ExponentialFamily:
     r"""The Normal laws: :math:`T = (x, -x^2/2)` and θ = (mean/variance, 1/variance).
 
+    So draws of the mean are ``theta[:, 0] / theta[:, 1]``, and of the sd ``theta[:, 1] ** -0.5``.
+
     Examples
     --------
     >>> import postbayes as pb

@@ -1,4 +1,6 @@
 import math
+import os
+from unittest import mock
 
 import jax
 import pytest
@@ -8,6 +10,13 @@ from postbayes import compilation
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
+
+# Most of the suite's time is compilation, which XLA's older emitters do faster while they last.
+# XLA reads its flags once, so notebooks and other child processes keep what users have.
+if jax.__version_info__ < (0, 11):
+    flags = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+    with mock.patch.dict(os.environ, XLA_FLAGS=flags):
+        jax.jit(abs)(1.0)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -18,6 +18,9 @@ MAX_AT_ENDS = 1e-4
 
 BATCH = 256
 
+MAX_TERM = 1e13
+"""A term of the log density that is larger than this has a rounding error of over 0.002."""
+
 
 def densities(
     terms: Program, box: Box, data: np.ndarray, thetas: np.ndarray, x: np.ndarray
@@ -35,6 +38,11 @@ def densities(
         log_steps = np.log(taper * np.cosh(NODES) * bulk.line_scale.item() * np.diff(NODES)[0])
         on_grid, log_steps, at_x = on_grid[usable], log_steps[usable], terms_at(x)
         extended, parts = np.column_stack([thetas, np.ones(len(thetas))]), []
+        if (np.abs(extended) @ np.abs(on_grid[len(on_grid) // 2]) > MAX_TERM).any():
+            raise ValueError(
+                "The data are so far from 0, for their spread, that rounding would spoil the "
+                "density. Subtract their centre, and fit again."
+            )
         for batch in np.split(extended, range(BATCH, len(extended), BATCH)):
             log_masses = batch @ on_grid.T + log_steps
             log_total = logsumexp(log_masses, axis=1, keepdims=True)
@@ -50,7 +58,8 @@ def _check_integrable(thetas: np.ndarray, log_ends: np.ndarray) -> None:
     if (diverges := ~(log_ends < np.log(MAX_AT_ENDS)).all(1)).any():
         raise ValueError(
             f"The density has no finite integral at θ = {thetas[diverges.argmax(), :-1]}. Give a "
-            "`constraint` that rules such values out, or a `log_base` with lighter tails."
+            "`constraint` that rules such values out, or a `log_base` with lighter tails, or check "
+            "the family's `support`."
         )
 
 

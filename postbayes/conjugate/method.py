@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from postbayes import progress
+from postbayes.conjugate.checks import check_family
 from postbayes.conjugate.gaussian import Prior, check_prior
 from postbayes.conjugate.quadratic import Scorer
 from postbayes.conjugate.rate import choose_rate
@@ -70,7 +71,9 @@ class ConjugatePosterior:
     0, in any family whose T and b have two derivatives that grow no faster than exponentially in x
     and than a power at an end: polynomials, logarithms, and their products across coordinates.
     The bell suits data with one main mode. For separated clusters, give a weight with heavier
-    tails, such as `postbayes.weights.IMQ`.
+    tails, such as `postbayes.weights.IMQ`. It copes with outliers up to about a quarter of the
+    rows. It measures each coordinate on its own, so it misses a row that is odd only in
+    defying their correlation: rotate such data to their robust principal axes first.
 
     Examples
     --------
@@ -128,13 +131,14 @@ class ConjugatePosterior:
         Parameters
         ----------
         x : array_like or pandas
-            One observation in each row. NaN marks a row as missing.
+            One observation in each row. NaN marks a row as missing. Columns that are named as the
+            family's first parameters, as a graph's nodes are, may come in any order.
 
         Returns
         -------
         ConjugateFit
         """
-        sample = Sample.read(x, self.family.event_shape)
+        sample = Sample.read(x, self.family.event_shape, self.family.names)
         if not (count := len(sample.values)):
             raise ValueError("`x` is empty: every row is missing.")
         one, loss = sample.values[0], self.loss
@@ -143,6 +147,7 @@ class ConjugatePosterior:
         if loss._is_automatic:
             loss = loss._fixed_to(Bulk.measure(sample.points, np.ones(count), box), box)
         scorer = Scorer.of(self.family, loss, box, one)
+        check_family(scorer, sample)
         prior = Prior.read(self.prior, scorer.size)
         is_own = isinstance(self.constraint, str) and self.constraint == "auto"
         region = Region.read(self.family.constraint if is_own else self.constraint, scorer.size)
@@ -166,6 +171,7 @@ class ConjugatePosterior:
             _quadratic=scored.quadratic,
             _kept=kept if isinstance(loss, KernelStein) else thinned(kept, kept[:0], 0),
             _typical_weight=typical,
+            _columns=sample.columns,
         )
         fit._law  # noqa: B018 (an undetermined posterior is refused now, and not at first use)
         self._warn(weights, scorer.size if is_chosen else None)

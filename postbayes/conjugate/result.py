@@ -77,6 +77,7 @@ class ConjugateFit:
     _quadratic: Quadratic
     _kept: np.ndarray
     _typical_weight: np.ndarray
+    _columns: tuple[str, ...] | None = None
     _ignored_run: int = 0
 
     @cached_property
@@ -117,7 +118,7 @@ class ConjugateFit:
         memory for the new rows alone. `KernelStein` compares each row with every other, so it
         keeps them all and fits again.
         """
-        sample = Sample.read(x, self._kept.shape[1:])
+        sample = Sample.read(x, self._kept.shape[1:], self._columns or self.family.names)
         sample.check_inside(self._scorer.box)
         if not (count := len(sample.values)):
             return replace(self, weights=sample.labeled(np.zeros(0)))
@@ -203,7 +204,12 @@ class ConjugateFit:
         draws = self.sample()
         samples = dict(zip(self._names, draws.T, strict=True))
         weights = {"x": np.asarray(self.weights)}
-        is_scalar = self._kept[0].size == 1
+        if is_scalar := self._kept[0].size == 1:
+            try:
+                self.pdf(self._kept[0], draws[:400])
+            except ValueError as error:
+                is_scalar = False
+                warn(f"The plot leaves out the density. {error}")
         figure = plot_posterior(
             samples if len(samples) == draws.shape[1] <= MAX_PANELS else {"theta": draws},
             weights,

@@ -18,10 +18,20 @@ class Sample(NamedTuple):
     values: np.ndarray
     is_present: np.ndarray
     labels: Any
+    columns: tuple[str, ...] | None = None
 
     @classmethod
-    def read(cls, x: Any, event_shape: tuple[int, ...] | None) -> Sample:
-        """With no `event_shape`, the first axis holds the rows and the rest one observation."""
+    def read(cls, x: Any, event_shape: tuple[int, ...] | None, names: Any = None) -> Sample:
+        """With no `event_shape`, the first axis holds the rows and the rest one observation.
+
+        A table whose columns are the first of `names` is put into their order.
+        """
+        columns = None
+        if hasattr(x, "iloc") and (x.ndim == 2 or x.shape == event_shape):
+            columns = tuple(map(str, x.keys()))
+            wanted = tuple(names or ())[: len(columns)]
+            if sorted(wanted) == sorted(set(columns)):
+                x, columns = x.take(list(map(columns.index, wanted)), axis=x.ndim - 1), wanted
         arguments = Arguments.read(lambda x: None, ([x] if np.isscalar(x) else x,), {})
         if "x" not in arguments.arrays:
             raise ValueError("`x` must hold numbers only, with one observation in each row.")
@@ -43,7 +53,7 @@ class Sample(NamedTuple):
         if partial := np.sum(~is_present & ~gaps.all(1)):
             warn(f"`x` has {partial} rows that are partly NaN, and they are dropped whole.")
         kept = flat if is_present.all() else flat[is_present]
-        return cls(kept.reshape(len(kept), *shape), is_present, labels)
+        return cls(kept.reshape(len(kept), *shape), is_present, labels, columns)
 
     @property
     def points(self) -> np.ndarray:

@@ -65,6 +65,8 @@ class ExponentialFamily:
     def __post_init__(self) -> None:
         if not callable(self.statistic):
             raise ValueError(f"`statistic` must be a function; got {self.statistic!r}.")
+        if isinstance(self.log_base, constraints.Constraint):
+            raise ValueError(f"The second argument is `log_base`. Write support={self.log_base}.")
         if not (self.log_base is None or callable(self.log_base)):
             raise ValueError(f"`log_base` must be a function or None; got {self.log_base!r}.")
         read_support(self.support, getattr(self.support, "event_dim", 0))

@@ -145,6 +145,11 @@ class Unnormalized(Intractable):
         """The log of the unnormalised density, for each observation in `value`."""
         value = jnp.asarray(value)
         value = value.astype(jnp.result_type(value, float) if self._dtype is float else int)
+        if value.ndim > 1 and not self.shape() and self._sums_its_argument():
+            raise ValueError(
+                "`log_density` sums over its argument, and yet is given one number at a time. If "
+                f"an observation is a row of the data, give event_shape={value.shape[1:]}."
+            )
         if not self.batch_shape:
             return over_rows(self._function, value, self.event_dim)
         rows = jnp.broadcast_shapes(value.shape[: value.ndim - self.event_dim], self.batch_shape)
@@ -155,6 +160,16 @@ class Unnormalized(Intractable):
                 "Sum over the numbers of an observation."
             )
         return values
+
+    def _sums_its_argument(self) -> bool:
+        """Two odd sizes, since a function of one number may happen to broadcast with one."""
+        try:
+            return not any(
+                jax.eval_shape(self._function, jnp.zeros(size, self._dtype)).shape
+                for size in (97, 101)
+            )
+        except (TypeError, ValueError, IndexError, AttributeError):
+            return False
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         raise NotImplementedError(self._advice)

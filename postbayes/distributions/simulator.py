@@ -16,6 +16,7 @@ from numpyro.distributions import constraints
 
 from postbayes.distributions.intractable import Intractable, read_shape
 from postbayes.distributions.supports import read_support, without_derivative
+from postbayes.inputs import warn
 
 NO_GRADIENT = (
     "This simulator's draws have no gradient, because it is written in NumPy or gives whole "
@@ -97,17 +98,24 @@ class Simulator(Intractable):
         super().__init__(batch or (), event_shape, validate_args=False)
 
     def _trial(self, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
-        def draw() -> jax.Array:
-            return jnp.asarray(self._function(jax.random.key(0), shape, *self._params))
+        def draw(key: jax.Array) -> jax.Array:
+            return jnp.asarray(self._function(key, shape, *self._params))
 
         try:
-            return jax.eval_shape(draw)
+            traced, one = jax.make_jaxpr(draw, return_shape=True)(jax.random.key(0))
         except (JAXTypeError, AttributeError, TypeError) as error:
             raise ValueError(
                 "`sample_fn` must take (key, shape, *params) and be written with jax.numpy and "
                 'jax.random. For plain NumPy, pass backend="numpy". The error was: '
                 f"{str(error).splitlines()[0]}"
             ) from error
+        key = traced.jaxpr.invars[0]
+        if not any(each is key for step in traced.jaxpr.eqns for each in step.invars):
+            warn(
+                "`sample_fn` never uses its key, so it always gives the same draws. If it should "
+                'be random, take the noise from jax.random, or pass backend="numpy".'
+            )
+        return one
 
     @property
     def has_rsample(self) -> bool:
@@ -160,7 +168,15 @@ def _run(
         np.array(raw).view(own_dtype).reshape(own_shape)[()]
         for raw, (own_shape, own_dtype) in zip(as_bytes, layouts, strict=True)
     ]
-    values = np.asarray(function(np.random.default_rng(np.asarray(key)), shape, *params), dtype)
+    try:
+        values = np.asarray(function(np.random.default_rng(np.asarray(key)), shape, *params), dtype)
+    except ValueError as error:
+        if len(shape) > 1 or not any(map(np.ndim, params)):
+            raise
+        raise ValueError(
+            f"`sample_fn` failed for shape {shape}: {error}. If each row has parameters of its "
+            "own, give the Simulator the rows' `batch_shape`."
+        ) from error
     _check_draws(values.shape, shape, event_shape)
     return values.ravel().view(np.uint8)
 

@@ -39,6 +39,12 @@ SETTLED = 0.9
 DEGREES_OF_FREEDOM = 5
 MANY_FAILED = 0.05
 
+LOST = 0.5
+"""The search is lost if it ends at over this share of the distance of unrelated data."""
+
+UNMOVED = 0.8
+"""Or if every parameter keeps this share of the prior's spread."""
+
 
 class Pool(NamedTuple):
     """Simulated points, the log of prior over proposal at each, and their discrepancies."""
@@ -116,7 +122,8 @@ class GeneralizedABC:
     Parameters
     ----------
     model : callable
-        A NumPyro model with proper priors on continuous parameters.
+        A NumPyro model with continuous parameters. The priors must be proper, and tight enough
+        that their simulations sometimes resemble the data.
     discrepancy : "auto" or callable
         "auto" is for iid rows, and resists outliers. It is n·MMD² under an IMQ kernel of √k robust
         sds, measured at 64 of the rows, which costs O(n). Otherwise give
@@ -250,6 +257,8 @@ class GeneralizedABC:
             pool = enough(proposal)
             rate, last = min(wanted, pool.highest_rate()), proposal
             proposal = Proposal.around(pool, rate)
+            if last is None:
+                prior_sds = pool.points[pool.is_usable].std(0)
             is_calm = last is not None and proposal.log_size > last.log_size + math.log(SETTLED)
             calm = calm + 1 if is_calm else 0
         if calm < 2 and wanted == math.inf:
@@ -262,6 +271,16 @@ class GeneralizedABC:
             while left > 0 and (effective := pool.effective(rate)) < self.num_samples:
                 bar.update(int(effective) - bar.n)
                 pool = _joined(pool, draw(proposal))
+        weights = pool.weights(rate)
+        typical = weights[weights > 0] @ pool.distances[weights > 0]
+        sds = np.linalg.norm(Proposal.around(pool, rate).factor, axis=1)
+        is_unmoved = typical != 0 and (sds > UNMOVED * prior_sds).all()
+        if wanted == math.inf and (is_unmoved or typical > LOST * measure.unrelated):
+            warn(
+                "The simulations seem never to have come near the data, so the draws say little "
+                "more than the prior. ABC needs priors under which a fair match is not very rare: "
+                "tighten them, and check that the simulator can make such data."
+            )
         return pool, rate
 
 

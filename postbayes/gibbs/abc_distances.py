@@ -61,6 +61,11 @@ def _log_priors(at: Evaluation, factors: tuple[str, ...]) -> tuple[jax.Array, ja
     return at.log_prior, sum(terms, jnp.zeros(()))
 
 
+def _squared_norms(at: Evaluation, embeddings: dict[str, Embedding]) -> Any:
+    samples = {name: at.rows[name].as_sample() for name in embeddings}
+    return sum(jnp.sum(embeddings[n](*each) ** 2) / each[1].sum() for n, each in samples.items())
+
+
 class Trials(NamedTuple):
     log_prior: np.ndarray
     log_factors: np.ndarray
@@ -69,11 +74,15 @@ class Trials(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Distances:
-    """`program` maps a point and a key to the log priors and what `finish` makes a distance of."""
+    """`program` maps a point and a key to the log priors and what `finish` makes a distance of.
+
+    `unrelated` is the distance of data that lie nowhere near the real ones, if that is known.
+    """
 
     program: Program
     finish: Callable[[Any], np.ndarray]
     batch: int
+    unrelated: float = math.inf
 
     @classmethod
     def of(cls, target: Target, discrepancy: Any, rng: np.random.Generator) -> Distances:
@@ -96,9 +105,9 @@ class Distances:
             return _log_priors(at, factors), total
 
         embeddings = {name: _embedding(target, name, rng) for name in target.layout.data}
-        return cls(
-            target.program(squared_mmd, embeddings, extras=(key,)).hoisted(), np.asarray, batch
-        )
+        program = target.program(squared_mmd, embeddings, extras=(key,)).hoisted()
+        unrelated = target.program(_squared_norms, embeddings).run(target.start.point)
+        return cls(program, np.asarray, batch, float(unrelated))
 
     def __call__(self, points: np.ndarray, rng: np.random.Generator) -> Trials:
         count, parts = len(points), []

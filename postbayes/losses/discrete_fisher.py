@@ -79,6 +79,7 @@ class DiscreteFisher(Loss):
 def _steps(rows: Rows) -> tuple[Step, Step]:
     """The steps down and up. With two values they are one object."""
     law, y = unwrapped(rows.distribution), rows.y
+    y = y.astype(jnp.promote_types(y.dtype, "int32")) if y.dtype.kind in "iu" else y  # 255 + 1
     support, everywhere = coordinate_support(rows.distribution.support), jnp.ones(y.shape, bool)
     _check(law, support)
     if isinstance(support, type(constraints.boolean)):

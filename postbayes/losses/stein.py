@@ -110,8 +110,10 @@ class ScoreMatching(SteinLoss):
     weight : "auto", None, a weight of pb.weights, or a function of one observation
         "auto" is a bell over the bulk of the data, under which a far row's pull fades to 0. A fit
         measures it, on the residuals of a regression, and freezes it. A bare call measures it on
-        `y`. None is Hyvärinen's loss, which is not robust. A function gives one positive number,
-        or one for each coordinate, and must be smooth and written with ``jax.numpy``.
+        `y`, and so does a fit of an `Unnormalized` regression, which has no means to subtract: it
+        then misses outliers that lie within the range of `y`. None is Hyvärinen's loss, which is
+        not robust. A function gives one positive number, or one for each coordinate, and must be
+        smooth and written with ``jax.numpy``.
 
     Examples
     --------

@@ -60,7 +60,7 @@ def smooth_bounds(support: Any) -> tuple[Any, Any]:
         raise ValueError(
             "The Stein losses differentiate the density in the data, and these data are "
             "discrete. Use pb.losses.DiscreteFisher(), which takes differences, in "
-            "pb.GibbsPosterior."
+            "pb.GibbsPosterior. For a range, write support=constraints.interval(low, high)."
         )
     if (bounds := bounds_of(support)) is None:
         raise ValueError(

@@ -15,6 +15,7 @@ import numpy as np
 from postbayes.distributions.simulator import NO_GRADIENT
 from postbayes.inputs import as_key, draw_keys, warn
 from postbayes.losses.bulk import Bulk
+from postbayes.losses.corners import CORNER, has_jump
 from postbayes.losses.hellinger import Hellinger
 from postbayes.losses.kernel_scores import MMD, auto_kernel
 from postbayes.losses.rows import Rows
@@ -27,8 +28,8 @@ from postbayes.losses.simulation import (
 )
 from postbayes.losses.spread import robust_sd, typical_size
 from postbayes.losses.stand_ins import lack_of
-from postbayes.losses.stein import SteinLoss
-from postbayes.losses.stein_operator import box_of
+from postbayes.losses.stein import ScoreMatching, SteinLoss
+from postbayes.losses.stein_operator import box_of, score_function
 from postbayes.model import modes, sites
 from postbayes.model.bound import Evaluation
 from postbayes.model.target import Losses, Target
@@ -71,6 +72,8 @@ def frozen_losses(target: Target, losses: Losses, seed: int = 0, least_draws: in
             frozen[name] = replace(loss, _frozen=estimate[name])
         if isinstance(loss, SteinLoss) and loss._is_automatic:
             frozen[name] = _fixed_to_bulk(target, name, losses, starts)
+        if isinstance(loss, ScoreMatching) and target.layout.data[name].lacks:
+            _check_smooth(target, name, starts()[:1] if loss._is_automatic else [])
 
     # Any other loss has no doubts, and is spared the tracing.
     if choosy := {n: loss for n, loss in frozen.items() if isinstance(loss, Hellinger | MMD)}:
@@ -94,6 +97,16 @@ def _check_laws(target: Target, losses: Losses) -> None:
         target.program(_shares, losses)
     if any(site.lacks == "gradient" for site in target.layout.data.values()):
         raise ValueError(NO_GRADIENT)
+
+
+def _check_smooth(target: Target, name: str, fits: list[np.ndarray]) -> None:
+    def jumps(at: Evaluation) -> jax.Array:
+        rows = at.rows[name]
+        return has_jump(score_function(rows), rows.as_sample()[0])
+
+    program = target.program(jumps)
+    if any(program.run(point) for point in (target.start.point, *fits)):
+        raise ValueError(f"Site {name!r}: {CORNER}")
 
 
 def simulated_sites(target: Target, losses: Losses) -> list[str]:

@@ -71,7 +71,7 @@ def plot_density(
     edges = np.histogram_bin_edges(near, min(60, 2 * round(len(near) ** 0.5)))
     heights = np.histogram(near, edges)[0] / (len(near) * np.diff(edges))
     far = len(data) - len(near)
-    label = f"data ({far / len(data):.2g} of them beyond)" if far else "data"
+    label = f"data ({100 * far / len(data):.2g}% lie beyond)" if far else "data"
     axes.stairs(heights, edges, fill=True, color=COLORS["prior"], label=label)
     grid = np.linspace(edges[0], edges[-1], 400)
     lower, median, upper = np.quantile(pdfs(grid), [0.025, 0.5, 0.975], axis=0)
@@ -92,6 +92,7 @@ def _distribution(
         points, density = (part[(curve[0] >= first) & (curve[0] <= last)] for part in curve)
         axes.fill_between(points, density, color=COLORS["log_gamma"], alpha=0.45, linewidth=0)
         axes.set_ylim(bottom=0)
+    axes.locator_params(axis="x", nbins=4)  # Long labels would overlap.
     axes.plot([low, high], [0, 0], color=COLORS["log_gamma"], linewidth=4, clip_on=False)
     axes.plot(median, 0, "o", color=COLORS["log_gamma"], markersize=8, clip_on=False)
     axes.set_xlabel(name, parse_math=False)

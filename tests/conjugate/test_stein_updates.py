@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -240,3 +241,62 @@ def test_an_update_warns_once_when_the_stream_has_moved(recwarn):
         stream = stream.update(1e3)
     assert stream.update([1e3] * 50).num_rows == 590
     assert not recwarn
+
+
+@pytest.mark.parametrize(
+    "statistic",
+    [lambda x: -jnp.abs(x - 3), lambda x: jnp.array([x, -x * x / 2, jnp.maximum(x - 5, 0)])],
+)
+@pytest.mark.parametrize("order", [np.asarray, np.sort])
+def test_score_matching_refuses_a_corner(statistic, order):
+    with pytest.raises(ValueError, match="corner"):
+        fit(pb.ExponentialFamily(statistic), order(NORMAL_ROWS))
+
+
+def test_a_smooth_statistic_may_use_rough_operations():
+    def statistic(x):
+        return jnp.array([x, -x * x / 2, jnp.maximum(x - 3, 0) ** 2, -(jnp.abs(x - 3) ** 3)])
+
+    table = fit(pb.ExponentialFamily(statistic), np.append(NORMAL_ROWS, 1e9)).summary()
+    assert (np.abs(table["mean"] - [0.75, 0.25, 0, 0]) < 3 * table.sd).all()
+
+
+def test_a_forgotten_or_misplaced_support_is_noticed():
+    with pytest.raises(ValueError, match="support="):
+        pb.ExponentialFamily(jnp.negative, constraints.positive)
+    with pytest.raises(ValueError, match="NaN below 0"):
+        fit(pb.ExponentialFamily(GAMMA.statistic), GAMMA_ROWS)
+    with pytest.warns(pb.PostBayesWarning, match="crowd against 0"):
+        fit(pb.ExponentialFamily(jnp.negative), np.random.default_rng(0).exponential(size=500))
+
+
+def test_columns_go_by_name():
+    table = pd.DataFrame(
+        np.random.default_rng(0).exponential([1, 10, 100], (300, 3)), columns=[*"abc"]
+    )
+    family, mixed = pb.families.exponential_graph([*"abc"]), table[[*"cab"]]
+    plain, shuffled = (fit(family, x, constraint=None) for x in (table.to_numpy(), mixed))
+    np.testing.assert_allclose(shuffled.mean, plain.mean)
+    unnamed = fit(pb.families.exponential_graph(3), table, constraint=None)
+    for new, same in (mixed, table), (mixed.iloc[0], table.iloc[0]):
+        np.testing.assert_allclose(unnamed.update(new).mean, plain.update(same.to_numpy()).mean)
+
+
+def test_a_density_that_rounding_would_spoil_is_refused():
+    near = fit(GAUSSIAN, 1e5 + NORMAL_ROWS).pdf(1e5 + 3)
+    assert near == pytest.approx(fit(GAUSSIAN, NORMAL_ROWS).pdf(3), rel=1e-3)
+    far = fit(GAUSSIAN, 1e9 + NORMAL_ROWS)
+    with pytest.raises(ValueError, match="Subtract their centre"):
+        far.pdf(1e9)
+    with pytest.warns(pb.PostBayesWarning, match="leaves out the density"):
+        plt.close(far.plot())
+
+
+@pytest.mark.parametrize("wild", [1e-200, 1e200])
+def test_a_pole_or_a_wild_row_is_no_corner(wild):
+    def statistic(x):
+        return jnp.array([jnp.log(jnp.abs(x)), -x, jax.nn.softplus(x - 2)])
+
+    family = pb.ExponentialFamily(statistic, support=constraints.positive)
+    table = fit(family, np.append(GAMMA_ROWS, wild)).summary()
+    assert (np.abs(table["mean"] - [2, 2, 0]) < 3 * table.sd).all()

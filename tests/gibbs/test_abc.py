@@ -80,3 +80,15 @@ def test_what_cannot_be_simulated_or_compared_says_why():
     for method in pb.GibbsPosterior, pb.PosteriorBootstrap:
         with pytest.raises(ValueError, match=r"no gradient.*GeneralizedABC"):
             method(in_numpy, loss=pb.losses.MMD()).fit(x)
+
+
+@pytest.mark.parametrize("discrepancy", ["auto", lambda u, y: float(np.all(np.abs(u - y) > 1e-9))])
+def test_it_warns_when_vague_priors_never_reach_the_data(discrepancy):
+    def model(y):
+        mean = numpyro.sample("mean", dist.Normal(0, 1e4))
+        numpyro.sample("y", dist.Normal(mean, numpyro.sample("sd", dist.HalfNormal(1e4))), obs=y)
+
+    y = np.random.default_rng(0).normal(300, 2, 200)
+    with pytest.warns(pb.PostBayesWarning) as caught:
+        fit(model, y, discrepancy=discrepancy, num_samples=100, max_simulations=40_000)
+    assert any("near the data" in str(each.message) for each in caught)

@@ -85,3 +85,21 @@ def test_a_simulator_gives_the_scoring_rule_posterior_of_its_closed_form():
     np.testing.assert_allclose(gaps["mean"], 0, atol=0.6)
     np.testing.assert_allclose(gaps.sd, 0, atol=0.25)
     assert post.outliers.tolist() == [80, 81]
+
+
+def test_a_corner_in_an_unnormalized_density_is_refused():
+    def model(y):
+        rate = numpyro.sample("rate", dist.LogNormal())
+        numpyro.sample("y", pb.Unnormalized(lambda x: -rate * jnp.abs(x)), obs=y)
+
+    with pytest.raises(ValueError, match="corner"):
+        pb.GibbsPosterior(model, loss=pb.losses.ScoreMatching(None)).fit(np.linspace(-2, 3, 40))
+
+
+def test_a_forgotten_event_shape_or_key_is_noticed():
+    with pytest.raises(ValueError, match=r"event_shape=\(2,\)"):
+        pb.losses.ScoreMatching(None)(
+            pb.Unnormalized(lambda x: -(jnp.sum(x**2) ** 2)), np.ones((5, 2))
+        )
+    with pytest.warns(pb.PostBayesWarning, match="never uses its key"):
+        pb.Simulator(lambda key, shape: np.random.default_rng(0).normal(size=shape))

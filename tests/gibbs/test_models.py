@@ -59,6 +59,7 @@ def test_covariates_in_raw_units(rng):
     assert not messages
 
 
+@pytest.mark.slow
 def test_a_negative_binomial(rng):
     def model(y):
         mean = numpyro.sample("mean", dist.LogNormal(0, 5))

@@ -27,7 +27,7 @@ def fit_mean(kernel, count, sampler, **options):
 
 # With the kernel xy and a rate of ½ the exact posterior is Bayes's, of variance 1/n. A Gaussian
 # integral gives plug-in MCMC's variance: 1 + 1/m times that.
-@pytest.mark.parametrize("count", [2, 8])
+@pytest.mark.parametrize("count", [2, pytest.param(8, marks=pytest.mark.slow)])
 def test_plug_in_mcmc_inflates_the_variance_by_one_over_m(count):
     draws, _ = fit_mean(jnp.multiply, count, PseudoMarginal(steps_per_draw=30))
     assert draws.mean() == pytest.approx(Y.mean(), abs=0.03)
