@@ -88,7 +88,7 @@ def exponential_graph(nodes: int | Sequence[str], *, log: bool = False) -> Expon
 
     def statistic(x: jax.Array) -> jax.Array:
         z = jnp.exp(x) if log else x
-        return -jnp.concatenate([z, z[first] * z[second]])
+        return -jnp.concatenate([z, z.take(first, mode="clip") * z.take(second, mode="clip")])
 
     return ExponentialFamily(
         statistic,

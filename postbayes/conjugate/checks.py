@@ -12,7 +12,7 @@ from postbayes.inputs import warn
 from postbayes.losses.corners import CORNER, ROUGH_OPERATIONS, has_jump
 from postbayes.losses.stein import ScoreMatching
 
-NUM_PROBES, MAX_PROBED_SLOPES = 256, 2**22
+NUM_PROBES, MAX_PROBED_SLOPES = 256, 2**16
 MIN_ROWS_TO_DOUBT = 50
 
 CROWDED = 0.25
@@ -22,7 +22,7 @@ GIVE_SUPPORT = "give the family its `support`, such as constraints.positive."
 
 
 def check_family(scorer: Scorer, sample: Sample) -> None:
-    count = int(np.clip(MAX_PROBED_SLOPES // (sample.values[0].size * scorer.size), 2, NUM_PROBES))
+    count = int(np.clip(MAX_PROBED_SLOPES // (sample.values[0].size * scorer.size), 16, NUM_PROBES))
     probes = sample.values[np.linspace(0, len(sample.values) - 1, count).astype(int)]
     may_be_rough = any(map(scorer.terms.uses, ROUGH_OPERATIONS))
     if isinstance(scorer.loss, ScoreMatching) and may_be_rough and _jumps(scorer.terms, probes):

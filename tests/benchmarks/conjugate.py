@@ -29,21 +29,24 @@ def warm(function, repeats=5):
     return np.median([seconds(function) for _ in range(repeats)])
 
 
-def fit_proteins(name):
+def fit_proteins(name, rate):
     roots = np.sqrt(pb.datasets.proteins())
     roots = roots[(roots / roots.std() <= 10).all(axis=1)]
     x = roots / roots.std()
     method = pb.ConjugatePosterior(
-        pb.families.exponential_graph(x.columns), loss=LOSSES[name], prior=dist.Normal()
+        pb.families.exponential_graph(x.columns),
+        loss=LOSSES[name],
+        prior=dist.Normal(),
+        learning_rate=rate,
     )
     gaussian = warm(lambda: method.fit(x).untruncated.mean, 3)
     return x.shape, gaussian, warm(lambda: method.fit(x).mean, 3), peak_gigabytes()
 
 
 def proteins():
-    for name in LOSSES:
-        shape, gaussian, cut, memory = in_fresh_process(fit_proteins, name)
-        print(f"{name}, {shape}: {gaussian:.2f} s, {cut:.2f} s with truncation, {memory:.2f} GB")
+    for case in ("ScoreMatching", "auto"), ("KernelStein", 1.0), ("KernelStein", "auto"):
+        shape, gaussian, cut, memory = in_fresh_process(fit_proteins, *case)
+        print(f"{case}, {shape}: {gaussian:.2f} s, {cut:.2f} s with truncation, {memory:.2f} GB")
 
 
 def rows():
