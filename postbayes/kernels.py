@@ -61,8 +61,12 @@ class RadialKernel(Pytree):
         self._check_size(size)
         if self.cov is None:
             return self._profile(squared_distance(x, y, jnp.asarray(self.lengthscale, dtype)))
-        root = jnp.linalg.cholesky(jnp.asarray(self.cov, dtype))
-        return self._profile(jnp.sum(((x - y).astype(dtype) @ jnp.linalg.inv(root).T) ** 2, -1))
+        return self._profile(jnp.sum(self._whitened((x - y).astype(dtype)) ** 2, -1))
+
+    def _whitened(self, points: jax.Array) -> jax.Array:
+        """In the coordinates in which r is the ordinary distance."""
+        root = jnp.linalg.cholesky(self._covariance(points.shape[-1], points.dtype))
+        return points @ jnp.linalg.inv(root).T
 
     def _profile(self, r_squared: jax.Array) -> jax.Array:
         raise NotImplementedError

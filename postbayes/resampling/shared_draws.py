@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 import jax
-import jax.numpy as jnp
 
 from postbayes.kernels import RadialKernel, squared_distance
 from postbayes.losses.base import Loss
@@ -28,9 +27,7 @@ class SharedDraws(Loss):
         draws = rows.distribution.sample(key, (self.count,)).reshape(self.count, -1)
         draws = draws.astype(points.dtype)
         if isinstance(kernel := function, RadialKernel):  # Scale each point once, not each pair.
-            cov = kernel._covariance(draws.shape[1], points.dtype)
-            root = jnp.linalg.inv(jnp.linalg.cholesky(cov))
-            draws, points = draws @ root.T, points @ root.T
+            draws, points = kernel._whitened(draws), kernel._whitened(points)
             function = lambda x, y: kernel._profile(squared_distance(x, y))  # noqa: E731
 
         def among(others: jax.Array) -> jax.Array:
