@@ -103,3 +103,8 @@ def test_a_forgotten_event_shape_or_key_is_noticed():
         )
     with pytest.warns(pb.PostBayesWarning, match="never uses its key"):
         pb.Simulator(lambda key, shape: np.random.default_rng(0).normal(size=shape))
+
+
+def test_a_count_at_the_top_of_its_type_does_not_wrap():
+    share = pb.losses.DiscreteFisher()(dist.Poisson(4.0), np.array([255], np.uint8))
+    assert share.item() == pytest.approx((255 / 4) ** 2 - 2 * 256 / 4)
