@@ -22,15 +22,29 @@ from postbayes.model.handler import generalize
 from postbayes.model.sites import loss_term
 from postbayes.posterior import Mode, Posterior
 from postbayes.resampling import PosteriorBootstrap
+from postbayes.streaming import (
+    EnsembleKalmanFilter,
+    EnsembleState,
+    KalmanFilter,
+    KalmanInfo,
+    KalmanResult,
+    KalmanState,
+)
 
 __all__ = [
     "ConjugateFit",
     "ConjugatePosterior",
+    "EnsembleKalmanFilter",
+    "EnsembleState",
     "ExponentialFamily",
     "GeneralizedABC",
     "GibbsPosterior",
     "GridPosterior",
     "GridResult",
+    "KalmanFilter",
+    "KalmanInfo",
+    "KalmanResult",
+    "KalmanState",
     "Mode",
     "OptimisticFit",
     "OptimisticLikelihood",

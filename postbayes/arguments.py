@@ -46,7 +46,7 @@ class Arguments:
         def collect(label: str, value: Any) -> Any:
             if hasattr(value, "iloc"):
                 pandas[label] = value
-            if (array := _numbers(value)) is not None:
+            if (array := read_numbers(value)) is not None:
                 arrays[label] = array
                 return _Slot(label, value)
             if type(value) is dict:
@@ -108,7 +108,7 @@ class Arguments:
         """The arguments and table columns that hold NaN or inf, by label."""
         arrays: dict[str, Any] = {k: v for k, v in self.arrays.items() if k not in self.tables}
         for label, table in self.tables.items():
-            arrays |= {f"{label}[{name!r}]": _numbers(column) for name, column in table.items()}
+            arrays |= {f"{label}[{name!r}]": read_numbers(column) for name, column in table.items()}
         return {k: v for k, v in arrays.items() if v is not None and not np.isfinite(v).all()}
 
     def with_gaps_filled(self, label: str) -> Arguments:
@@ -174,7 +174,7 @@ def _positional_names(model: Callable[..., Any], count: int) -> list[str]:
     return (names + [f"args[{i}]" for i in range(len(names), count)])[:count]
 
 
-def _numbers(value: Any) -> np.ndarray | None:
+def read_numbers(value: Any) -> np.ndarray | None:
     """A 64-bit copy of `value` with gaps as NaN, or None if it is not numeric data.
 
     A lone integer is a size or a switch, and a tuple of arrays is a container: both stay.
@@ -226,7 +226,7 @@ def _jax_friendly_types() -> tuple[type, type]:
         _constructor_sliced = Column
 
     def to_jax(self: Any) -> jax.Array:
-        if (array := _numbers(self)) is None:
+        if (array := read_numbers(self)) is None:
             subject = f"Column {self.name!r}" if self.ndim == 1 else "A table"
             raise ValueError(
                 f"{subject} is not numeric. Turn labels into codes with pandas.factorize, and "

@@ -1,0 +1,136 @@
+"""Long recursions on small arrays, compiled once for every length.
+
+On a CPU, XLA turns a loop into one tight function only if its body calls no library: no `matmul`,
+LAPACK routine or scatter. That is 10 to 30 times faster for a filter with a few states.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
+
+CHUNK_STEPS = 4096
+CHUNK_VALUES = 2**19
+"""A chunk is cut short at this many numbers, which still fit in the processor's cache."""
+
+SMALL = 12
+"""The longest side of a matrix for which plain loops beat a call to BLAS."""
+
+
+def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b` for a matrix and a matrix or vector, with no library call if they are small."""
+    if max(*a.shape, *b.shape) > SMALL:
+        return jnp.matmul(a, b, precision="highest")
+    return jnp.sum(a * b[None], 1) if b.ndim == 1 else jnp.sum(a[:, :, None] * b[None], 1)
+
+
+def outer(a: jax.Array, b: jax.Array) -> jax.Array:
+    return a[:, None] * b[None, :]
+
+
+def choose(condition: jax.Array, first: Any, second: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
+
+
+def as_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Ask XLA to compile `function` whole. The hint changes the speed, and never the result."""
+
+    def passing_through(*arguments: Any) -> Any:
+        # JAX 0.10 aborts the process if an argument of such a call turns out to be unused.
+        return function(*arguments), jax.tree.map(jnp.copy, arguments)
+
+    def hinted(*arguments: Any) -> Any:
+        with set_xla_metadata(xla_cpu_small_call="true", inlineable="false"):
+            results = jax.jit(passing_through)(*arguments)
+        return jax.lax.optimization_barrier(results)[0]
+
+    return hinted
+
+
+class Recursion(NamedTuple):
+    """`step(settings, carry, row)` gives the next carry and that row's outputs.
+
+    `is_small` promises that the step calls no library. `prepare(settings, rows)` does the work
+    that needs no carry, for many rows at once. The functions are compared by identity.
+    """
+
+    step: Callable[[Any, Any, Any], tuple[Any, Any]]
+    is_small: bool
+    prepare: Callable[[Any, Any], Any] | None = None
+
+    def run(self, settings: Any, carry: Any, rows: Any, width: int) -> tuple[Any, Any]:
+        """Like `lax.scan`, in NumPy arrays. A row and its outputs hold about `width` numbers."""
+        length, whole = _length(rows), None
+        for start, last, outputs in self.chunks(settings, carry, rows, width):
+            if whole is None:
+                whole = jax.tree.map(lambda a: np.empty((length, *a.shape[1:]), a.dtype), outputs)
+            for target, part in zip(jax.tree.leaves(whole), jax.tree.leaves(outputs), strict=True):
+                target[start : start + len(part)] = part
+            carry = last
+        return jax.tree.map(np.asarray, carry), whole
+
+    def chunks(
+        self, settings: Any, carry: Any, rows: Any, width: int
+    ) -> Iterator[tuple[int, Any, Any]]:
+        """Each chunk's first row, the carry after it, and its outputs."""
+        size, length = int(np.clip(CHUNK_VALUES // width, 1, CHUNK_STEPS)), _length(rows)
+        settings, carry = jax.device_put((settings, jax.tree.map(np.asarray, carry)))
+
+        def launched(carry: Any) -> Iterator[tuple[int, int, Any, Any]]:
+            for start in range(0, length, size):
+                count = min(size, length - start)
+                part = jax.tree.map(functools.partial(_slice, start=start, size=size), rows)
+                carry, outputs = _run_chunk(self, settings, carry, part, count)
+                yield start, count, carry, outputs
+
+        for start, count, last, outputs in _one_ahead(launched(carry)):
+            yield start, last, jax.tree.map(lambda a, n=count: np.asarray(a)[:n], outputs)
+
+
+def _length(rows: Any) -> int:
+    return len(jax.tree.leaves(rows)[0])
+
+
+def _slice(array: np.ndarray, start: int, size: int) -> np.ndarray:
+    part = array[start : start + size]
+    if len(part) == size:
+        return part
+    return np.concatenate([part, np.zeros((size - len(part), *part.shape[1:]), part.dtype)])
+
+
+def _one_ahead(items: Iterable[Any]) -> Iterator[Any]:
+    """So that one chunk is computed while the last is copied out."""
+    waiting: list[Any] = []
+    for item in items:
+        yield from waiting
+        waiting = [item]
+    yield from waiting
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run_chunk(recursion: Recursion, settings: Any, carry: Any, rows: Any, count: Any) -> Any:
+    if recursion.prepare is not None:
+        rows = recursion.prepare(settings, rows)
+    # Traced once, for its output shapes and for the loop.
+    step = jax.jit(recursion.step, inline=True)
+
+    def loop(settings: Any, carry: Any, rows: Any, count: jax.Array) -> Any:
+        def row(number: Any) -> Any:
+            return jax.tree.map(lambda a: jax.lax.dynamic_index_in_dim(a, number, 0, False), rows)
+
+        def body(number: jax.Array, state: Any) -> Any:
+            carry, outputs = step(settings, state[0], row(number))
+            put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=number, axis=0)
+            return carry, jax.tree.map(put, state[1], outputs)
+
+        shapes = step.eval_shape(settings, carry, row(0))[1]
+        empty = jax.tree.map(lambda a: jnp.zeros((_length(rows), *a.shape), a.dtype), shapes)
+        return jax.lax.fori_loop(0, count, body, (carry, empty))
+
+    return (as_one_call(loop) if recursion.is_small else loop)(settings, carry, rows, count)

@@ -1,0 +1,1 @@
+"""Kalman filters whose likelihood is weighted, reading by reading."""

@@ -1,0 +1,220 @@
+"""A user's state-space model, checked and put into the engine's form."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from postbayes.compilation import Program
+from postbayes.inputs import is_traced
+from postbayes.streaming.kalman.system import System
+from postbayes.streaming.states import has_tracer
+from postbayes.tables import read_array
+
+PARTS = ("transition", "process_cov", "observation", "noise_cov", "control_matrix")
+"""What may vary with time."""
+
+TOLERANCE = 1e-6
+"""In a correlation matrix, an asymmetry or a negative eigenvalue below this is rounding error,
+such as a product of float32 matrices leaves."""
+
+MAX_STATES = 4096
+"""A step holds about a dozen copies of a covariance, which is 1.6 GB at this size."""
+
+
+def as_part(name: str, value: Any) -> Any:
+    """A function as it is, and numbers as an array of their own shape."""
+    if value is None and name == "control_matrix":
+        return None
+    if callable(value) and name in ("transition", "observation"):
+        return value
+    if has_tracer(value):
+        return 1.0 * jnp.asarray(value)
+    array = read_array(name, value, gaps=False).reshape(np.shape(value))
+    array.flags.writeable = False
+    return array
+
+
+@dataclass(frozen=True)
+class Model:
+    """`parts` holds matrices, diagonals and functions, and stacks of matrices for what varies."""
+
+    num_states: int
+    num_sensors: int
+    parts: dict[str, Any]
+    initial_mean: Any
+    initial_cov: Any
+
+    @classmethod
+    def read(cls, parts: Mapping[str, Any], initial_mean: Any, initial_cov: Any) -> Model:
+        squares = (parts["transition"], initial_mean, parts["process_cov"], initial_cov)
+        sizes = [
+            len(a) if np.shape(a)[1:] == (1,) else np.shape(a)[-1] for a in squares if np.ndim(a)
+        ]
+        n = sizes[0] if sizes else (np.shape(parts["observation"]) or (1,))[-1]
+        if initial_mean.shape == (n, 1):
+            initial_mean = initial_mean[:, 0]
+        if initial_mean.ndim == 0:
+            initial_mean = initial_mean * np.ones(n, initial_mean.dtype)
+        if initial_mean.ndim > 2 or initial_mean.shape[-1] != n:
+            raise ValueError(
+                f"`initial_mean` must have shape ({n},), as the model has {n} states, or "
+                f"(series, {n}); got {initial_mean.shape}."
+            )
+        m = _num_sensors(parts["observation"], parts["noise_cov"], n)
+        checked = {name: _checked(name, part, n, m) for name, part in parts.items()}
+        if initial_cov.ndim > 2:
+            raise ValueError(f"`initial_cov` must have shape ({n}, {n}); got {initial_cov.shape}.")
+        return cls(
+            n, m, checked, initial_mean, _covariance("initial_cov", initial_cov, n, "states")
+        )
+
+    @property
+    def has_functions(self) -> bool:
+        return any(map(callable, self.parts.values()))
+
+    def changed(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """`parts`, with some replaced for one call."""
+        if unknown := set(changes) - set(PARTS):
+            raise TypeError(f"Unexpected argument `{min(unknown)}`. A call may replace {PARTS}.")
+        sizes = self.num_states, self.num_sensors
+        return self.parts | {k: _checked(k, as_part(k, v), *sizes) for k, v in changes.items()}
+
+    def system(self, parts: Mapping[str, Any], controls: Any, *, is_pure: bool) -> System:
+        """What does not vary. `controls` is one step's. Functions are traced afresh."""
+        fixed = {name: None if varies(part) else part for name, part in parts.items()}
+        check_controls(parts, controls)
+        for name, size in (("transition", self.num_states), ("observation", self.num_sensors)):
+            if callable(parts[name]):
+                function = _with_controls(name, parts[name], size)
+                state = np.zeros(self.num_states)
+                fixed[name] = (
+                    Partial(function) if is_pure else Program.trace(function, state, controls)
+                )
+        return System(**fixed)
+
+
+def varies(part: Any) -> bool:
+    return getattr(part, "ndim", 0) == 3
+
+
+def stacks(parts: Mapping[str, Any], start: int, count: int) -> dict[str, Any]:
+    """The matrices that vary, for `count` steps from step `start`."""
+    varying = {name: part for name, part in parts.items() if varies(part)}
+    for name, part in varying.items():
+        if len(part) < start + count:
+            raise ValueError(
+                f"`{name}` varies with time and has {len(part)} steps, but {start + count} are "
+                "needed."
+            )
+    return {name: part[start : start + count] for name, part in varying.items()}
+
+
+def check_controls(parts: Mapping[str, Any], controls: Any) -> None:
+    """`controls` must be given if and only if something reads them."""
+    matrix = parts["control_matrix"]
+    readers = [name for name, part in parts.items() if callable(part) and _takes_controls(part)]
+    readers += [] if matrix is None else ["control_matrix"]
+    if readers and controls is None:
+        raise ValueError(f"`{readers[0]}` needs `controls`, with a row for each step.")
+    if controls is not None and not readers:
+        raise ValueError(
+            "Nothing reads `controls`. Give a `control_matrix`, or a function of (state, controls)."
+        )
+    if matrix is not None and controls.size != matrix.shape[-1]:
+        raise ValueError(
+            f"`controls` has {controls.size} numbers a step, and `control_matrix` has "
+            f"{matrix.shape[-1]} columns."
+        )
+
+
+def _takes_controls(function: Callable[..., Any]) -> bool:
+    if isinstance(function, np.ufunc):  # It has no signature, and tracing it says what to do.
+        return False
+    parameters = inspect.signature(function).parameters.values()
+    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) > 1
+
+
+def _with_controls(name: str, function: Callable[..., Any], size: int | None) -> Callable[..., Any]:
+    def call(state: jax.Array, controls: Any) -> jax.Array:
+        try:
+            value = function(state, controls) if _takes_controls(function) else function(state)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            raise ValueError(
+                f"`{name}` cannot be compiled. Write it with jax.numpy in place of numpy and math, "
+                "and with jnp.where in place of `if`."
+            ) from error
+        value = jnp.asarray(value, state.dtype)
+        if value.size != (size or value.size) or value.squeeze().ndim > 1:
+            of = "state" if name == "transition" else "sensor that `noise_cov` describes"
+            raise ValueError(
+                f"`{name}` must return a number for each {of} ({size}); got shape {value.shape}."
+            )
+        return value.ravel()
+
+    return call
+
+
+def _num_sensors(observation: Any, noise_cov: Any, n: int) -> int:
+    if not callable(observation):
+        return (n, 1)[observation.ndim] if observation.ndim < 2 else observation.shape[-2]
+    if noise_cov.ndim or _takes_controls(observation):
+        return (noise_cov.shape or (1,))[-1]
+    function = _with_controls("observation", observation, None)
+    return Program.trace(function, np.zeros(n), None).output_shapes.size
+
+
+def _checked(name: str, part: Any, n: int, m: int) -> Any:
+    if part is None or callable(part):
+        return part
+    if name == "process_cov":
+        return _covariance(name, part, n, "states")
+    if name == "noise_cov":
+        return _covariance(name, part, m, "sensors")
+    if part.ndim == 0 and name == "transition":
+        return part
+    given = part.shape
+    if part.ndim == 0:
+        part = part * np.eye(n, dtype=part.dtype)
+    elif part.ndim == 1:
+        part = part[:, None] if name == "control_matrix" and n > 1 else part[None, :]
+    shape = {"transition": (n, n), "observation": (m, n)}.get(name, (n, part.shape[-1]))
+    if part.ndim > 3 or part.shape[-2:] != shape:
+        raise ValueError(
+            f"`{name}` must have shape {shape}, as the model has {n} states, or one such matrix "
+            f"for each step; got {given}."
+        )
+    return part
+
+
+def _covariance(name: str, cov: Any, size: int, of: str) -> Any:
+    """A diagonal as a vector, which is cheaper at every step."""
+    if cov.shape not in ((), (size,)) and (cov.ndim > 3 or cov.shape[-2:] != (size, size)):
+        stack = "" if name == "initial_cov" else ", or one such matrix for each step"
+        raise ValueError(
+            f"`{name}` must be a number, a diagonal of {size} or a matrix of shape ({size}, "
+            f"{size}), as the model has {size} {of}{stack}; got shape {cov.shape}."
+        )
+    if cov.ndim == 0:
+        cov = cov * np.ones(size, cov.dtype)
+    if is_traced(cov):
+        return cov
+    variances = cov if cov.ndim == 1 else np.diagonal(cov, axis1=-2, axis2=-1)
+    if (variances < 0).any():
+        raise ValueError(f"`{name}` must be positive semidefinite, but has a negative variance.")
+    if np.count_nonzero(cov) == np.count_nonzero(variances):
+        return variances if cov.ndim < 3 else cov
+    sds = np.sqrt(np.maximum(variances, 1e-30 * variances.max() + 1e-300))
+    correlation = cov / sds[..., None] / sds[..., None, :]
+    if np.abs(correlation - correlation.mT).max() > TOLERANCE:
+        raise ValueError(f"`{name}` must be symmetric.")
+    if np.linalg.eigvalsh(correlation).min() < -TOLERANCE:
+        raise ValueError(f"`{name}` must be positive semidefinite, but has a negative eigenvalue.")
+    return (cov + cov.mT) / 2

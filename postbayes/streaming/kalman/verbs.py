@@ -1,0 +1,217 @@
+"""The verbs that the Kalman filters share."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from postbayes import progress as bars
+from postbayes.inputs import as_key, in_float64, is_traced, seed_words
+from postbayes.losses.base import LossLike, as_loss
+from postbayes.losses.likelihood import NegLogLikelihood
+from postbayes.streaming.kalman.configuration import Configuration
+from postbayes.streaming.kalman.engine import Row, opening
+from postbayes.streaming.kalman.model import stacks, varies
+from postbayes.streaming.kalman.noise import COVARIANCES, fit_noise, scaled
+from postbayes.streaming.kalman.readings import Readings, read_controls
+from postbayes.streaming.kalman.result import KalmanResult
+from postbayes.streaming.kalman.runs import bind, run
+from postbayes.streaming.kalman.scoring import forecasts, total_loss
+from postbayes.streaming.kalman.state import FORMAT_VERSION, KalmanInfo, to_state
+from postbayes.streaming.kalman.stepping import Stepper, pure_step
+from postbayes.streaming.states import check_state, has_tracer, is_plain_reading, read_reading
+from postbayes.tables import read_array
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Filter(Configuration):
+    def filter(
+        self,
+        y: Any,
+        *,
+        controls: Any = None,
+        state: Any = None,
+        keep_covs: bool = True,
+        **changes: Any,
+    ) -> KalmanResult:
+        """The belief at each step, given the readings up to it.
+
+        Parameters
+        ----------
+        y : array_like
+            Shaped (steps, sensors), or (steps,) for one sensor, or (series, steps, sensors). NaN
+            is a gap, in some sensors or in all.
+        controls : array_like, optional
+            A row for each step. For many series, rows that they share or a table for each.
+        state : optional
+            Go on from this state, in place of the initial belief.
+        keep_covs : bool
+            If False, `covs` and `prediction_covs` are None, which saves memory in a large model.
+        **changes
+            For this call, another `transition`, `process_cov`, `observation`, `noise_cov` or
+            `control_matrix`. A stack of matrices starts at the first step of `y`.
+        """
+        spreads = ("covs", "prediction_covs") if keep_covs else ("variances", "prediction_vars")
+        return run(self, y, controls, state, changes, spreads)
+
+    def smooth(self, y: Any, *, controls: Any = None, **changes: Any) -> KalmanResult:
+        """The belief at each step given all the readings, for the arguments of `filter`.
+
+        It keeps the filter's weights, but places a reset where the rejected readings began.
+        """
+        return run(self, y, controls, None, changes, None)
+
+    @in_float64
+    def fit(
+        self, y: Any, *, controls: Any = None, vary: Any = COVARIANCES, progress: bool = True
+    ) -> Self:
+        """A copy of the filter, with the sizes of Q and R fitted to `y`.
+
+        The filter's own Q and R give the pattern, and may be wrong by many powers of ten. A
+        diagonal has each variance fitted, and zeros stay 0. A number, or a matrix with
+        correlations, is multiplied by one factor. The fit maximises the likelihood of the readings
+        that the default filter does not flag, or of all if ``weight=None``. `vary` names the
+        covariances to fit.
+        """
+        names = [name for name in COVARIANCES if name in np.atleast_1d(vary)]
+        if len(names) != np.size(vary) or not names:
+            raise ValueError(f"`vary` must name one or both of {COVARIANCES}; got {vary!r}.")
+        judge = replace(self, weight="auto", distance="innovation")
+        batch = bind(judge, Readings.read(y, self._model), controls, None, {})
+        groups = {name: self._variance_groups(name) for name in names}
+        least = 5 * sum(labels.max() + 1 for labels in groups.values())
+        if (count := np.sum(~np.isnan(batch.rows.y))) < least:
+            raise ValueError(f"`y` has {count} readings, and this fit needs {least} or more.")
+        with bars.shown(progress):
+            log_factors = fit_noise(batch, self.weight is not None, groups)
+        fitted = {}
+        for name, factors in log_factors.items():
+            cov = getattr(self, name)
+            fitted[name] = scaled(cov, factors if cov.ndim else factors[0])
+        return replace(self, **fitted)
+
+    def loss(
+        self, y: Any, loss: LossLike | None = None, *, controls: Any = None, seed: Any = 0
+    ) -> Any:
+        """A loss summed over the one-step forecasts, by default minus the log-likelihood.
+
+        It can be differentiated, so build the filter inside the function that you optimise. A step
+        with some sensors missing is scored on the others. Under ``jit`` that needs `y` to be a
+        constant if there are over three sensors: a traced `y` then has such steps left out.
+        `seed` is for a loss that simulates.
+        """
+        loss = NegLogLikelihood() if loss is None else as_loss(loss)
+        key = seed if is_traced(seed) else as_key(np.array(seed_words(seed)[:2], np.uint32))
+        readings, given = Readings.read(y, self._model), controls
+        controls = read_controls(given, readings)
+        example = None if controls is None else controls[0, 0]
+        if not self._is_traced(example, readings.values, controls, loss):
+            with jax.enable_x64(True):
+                batch = bind(self, readings, given, None, {})
+                record = batch.run("predictions", "prediction_covs")[1]
+                moments = record.predictions, record.prediction_covs
+                return float(total_loss(loss, batch.rows.y, *moments, key))
+        model, (_, num_steps, m) = self._model, readings.values.shape
+        settings = self._settings(model.parts, example, is_pure=True)
+
+        def of_series(mean: jax.Array, y: jax.Array, controls: Any) -> Any:
+            changes = stacks(model.parts, 0, num_steps) | {"controls": controls}
+            belief = jax.tree.map(jnp.asarray, self._first_belief()).shifted(mean)
+            return forecasts(settings, opening(belief, m), Row(y, changes))
+
+        # In turn, because under `vmap` every step would pay for a reset.
+        series = readings.initial_means(model), readings.values, controls
+        means, covs = jax.lax.map(lambda parts: of_series(*parts), series)
+        rows = readings.values.reshape(-1, m)
+        return total_loss(loss, rows, means.reshape(-1, m), covs.reshape(-1, m, m), key)
+
+    def init(self) -> Any:
+        """The state before any reading, for `step`."""
+        model = self._model
+        if model.initial_mean.ndim > 1:
+            raise ValueError("`initial_mean` has a row for each series, and a state holds one.")
+        if has_tracer(self):
+            belief = jax.tree.map(jnp.asarray, self._first_belief()).shifted(model.initial_mean)
+            return to_state(opening(belief, model.num_sensors), jnp.asarray(FORMAT_VERSION))
+        carry = opening(self._first_belief().shifted(model.initial_mean), model.num_sensors, np)
+        return jax.tree.map(np.array, to_state(carry, FORMAT_VERSION))
+
+    def step(
+        self, state: Any, y: Any, *, controls: Any = None, **changes: Any
+    ) -> tuple[Any, KalmanInfo]:
+        """Predict, then update with one step's readings `y`. Returns the new state and a report.
+
+        `state` is not changed, so it can be used again if a call is refused. `changes` are as for
+        `filter`. Under ``jit``, ``vmap``, ``scan`` or ``grad`` the step is pure and checks only
+        shapes. Otherwise a model's functions are traced at each call, in case they have changed,
+        which takes about a millisecond: ``jax.jit(kf.step)`` avoids that.
+        """
+        model = self._model
+        check_state(state, *self._state_form, FORMAT_VERSION)
+        is_usual = controls is None and not changes and is_plain_reading(y, model.num_sensors)
+        # A transformation that reaches a state reaches its belief.
+        if is_usual and () in self._steppers and not (is_traced(state[2]) or is_traced(state[3])):
+            return self._steppers[()](state, y, changes)
+        parts = model.changed(changes) if changes else model.parts
+        if any(varies(parts[name]) for name in changes):
+            raise ValueError("A step takes one matrix, not a stack of them.")
+        if not self._is_traced(controls, state, y, controls, changes):
+            with jax.enable_x64(True):
+                return self._concrete_step(parts, state, y, controls, changes)
+        y, state = 1.0 * jnp.asarray(y), jax.tree.map(jnp.asarray, state)
+        if y.size != model.num_sensors:
+            raise ValueError(f"`y` must have {model.num_sensors} numbers; got shape {y.shape}.")
+        controls = None if controls is None else jnp.asarray(controls)
+        now = {
+            name: jnp.take(part, state.time, 0, mode="fill")
+            for name, part in parts.items()
+            if varies(part)
+        }
+        settings = self._settings(parts, controls, is_pure=True)
+        dtype = state.rejections.dtype
+        settings, y, now = _cast((settings, y.ravel(), now | {"controls": controls}), dtype)
+        return pure_step(settings, state, y, now)
+
+    def _concrete_step(
+        self, parts: dict[str, Any], state: Any, y: Any, controls: Any, changes: dict[str, Any]
+    ) -> tuple[Any, KalmanInfo]:
+        y = read_reading(y, self._model.num_sensors, "sensor")
+        now = {name: stack[0] for name, stack in stacks(parts, int(state.time), 1).items()}
+        now |= {name: parts[name] for name in changes if not callable(parts[name])}
+        if controls is not None:
+            controls = read_array("controls", controls, gaps=False).reshape(np.shape(controls))
+            now["controls"] = controls
+        form = tuple((name, np.shape(part)) for name, part in now.items())
+        is_fixed = self._is_plain and not any(map(callable, parts.values()))
+        if not (is_fixed and form in self._steppers):
+            settings = self._settings(parts, controls, is_pure=False)
+            stepper = Stepper(settings, state, now, self._is_small(settings))
+            if not is_fixed:
+                return stepper(state, y, now)
+            self._steppers[form] = stepper
+        return self._steppers[form](state, y, now)
+
+    def _variance_groups(self, name: str) -> np.ndarray:
+        """A label for each variance. Those with the same label are scaled together."""
+        cov = self._model.parts[name]
+        variances = cov if cov.ndim == 1 else np.diagonal(cov, axis1=-2, axis2=-1)
+        if not variances.any():
+            raise ValueError(f"`{name}` is 0, which a fit keeps. Start above 0, or narrow `vary`.")
+        is_diagonal = np.count_nonzero(cov) == np.count_nonzero(variances)
+        if not (is_diagonal and getattr(self, name).ndim):
+            return np.zeros(cov.shape[-1], int)
+        return np.maximum(np.cumsum(np.atleast_2d(variances).any(0)) - 1, 0)
+
+    @functools.cached_property
+    def _steppers(self) -> dict[Any, Stepper]:
+        return {}
+
+
+def _cast(tree: Any, dtype: Any) -> Any:
+    """The floats in the state's own precision, as a scan's carry needs."""
+    return jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, tree)
