@@ -9,6 +9,7 @@ from postbayes import (
     losses,
     plot,
     samplers,
+    segments,
     weights,
 )
 from postbayes.conjugate import ConjugateFit, ConjugatePosterior
@@ -23,6 +24,10 @@ from postbayes.model.sites import loss_term
 from postbayes.posterior import Mode, Posterior
 from postbayes.resampling import PosteriorBootstrap
 from postbayes.streaming import (
+    ChangepointDetector,
+    ChangepointFit,
+    ChangepointInfo,
+    ChangepointState,
     EnsembleKalmanFilter,
     EnsembleState,
     KalmanFilter,
@@ -32,6 +37,10 @@ from postbayes.streaming import (
 )
 
 __all__ = [
+    "ChangepointDetector",
+    "ChangepointFit",
+    "ChangepointInfo",
+    "ChangepointState",
     "ConjugateFit",
     "ConjugatePosterior",
     "EnsembleKalmanFilter",
@@ -63,5 +72,6 @@ __all__ = [
     "losses",
     "plot",
     "samplers",
+    "segments",
     "weights",
 ]

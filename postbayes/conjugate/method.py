@@ -9,13 +9,12 @@ import numpy as np
 
 from postbayes import progress
 from postbayes.conjugate.checks import check_family
-from postbayes.conjugate.gaussian import Prior, check_prior
 from postbayes.conjugate.quadratic import Scorer
 from postbayes.conjugate.rate import choose_rate
 from postbayes.conjugate.result import IGNORED, ConjugateFit, heeds, thinned
 from postbayes.conjugate.sample import Sample
-from postbayes.conjugate.truncation import Region
 from postbayes.distributions.exponential import ExponentialFamily
+from postbayes.distributions.parameters import Prior, Region, check_prior
 from postbayes.distributions.supports import Box, read_support
 from postbayes.inputs import check_positive, in_float64, warn
 from postbayes.learning_rates import InformationMatching, InvariantTrace, Rule

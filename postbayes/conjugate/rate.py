@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from postbayes.conjugate.gaussian import Prior
+from postbayes.conjugate.gaussian import updated
 from postbayes.conjugate.quadratic import Scored
+from postbayes.distributions.parameters import Prior
 from postbayes.inputs import warn
 from postbayes.learning_rates.base import InvariantTrace
 from postbayes.learning_rates.information_matching import UNINFORMED, InformationMatching
@@ -23,7 +24,7 @@ def choose_rate(rule: Any, scored: Scored, prior: Prior) -> float:
     """A fixed point, since the rules look at the posterior that the rate gives."""
     rate = 1.0
     for number in range(MAX_ROUNDS):
-        mean, factor = prior.updated(scored.quadratic, rate)
+        mean, factor = updated(prior, scored.quadratic, rate)
         root = scored.quadratic.root @ factor
         variance = _scatter(scored, mean, factor)
         with np.errstate(all="ignore"):

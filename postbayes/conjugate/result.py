@@ -13,11 +13,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from postbayes.conjugate.density import densities
-from postbayes.conjugate.gaussian import Prior
+from postbayes.conjugate.gaussian import updated
 from postbayes.conjugate.quadratic import Quadratic, Scorer
 from postbayes.conjugate.sample import Sample
-from postbayes.conjugate.truncation import Region, Truncated
+from postbayes.conjugate.truncation import Truncated
 from postbayes.distributions.exponential import ExponentialFamily
+from postbayes.distributions.parameters import Prior, Region
 from postbayes.inputs import check_count, check_result_size, in_float64, seed_words, warn
 from postbayes.losses.stein import KernelStein, SteinLoss
 from postbayes.plot.posterior import plot_density, plot_posterior
@@ -82,7 +83,7 @@ class ConjugateFit:
 
     @cached_property
     def _law(self) -> Truncated:
-        return Truncated(self._prior.updated(self._quadratic, self.learning_rate), self._region)
+        return Truncated(updated(self._prior, self._quadratic, self.learning_rate), self._region)
 
     @property
     def mean(self) -> np.ndarray:

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import jax
 import numpy as np
-from numpyro.distributions import constraints
 from scipy.special import ndtr, ndtri, softmax
 
 from postbayes.conjugate.gaussian import Gaussian
 from postbayes.conjugate.tilting import Tilting, cut_moments
-from postbayes.distributions.supports import bounds_of
+from postbayes.distributions.parameters import Region
 from postbayes.inputs import warn
 
 NEGLIGIBLE = 1e-10
@@ -25,49 +22,6 @@ POOL_SIZE = 2**15
 
 MIN_ACCEPTANCE = 0.002
 MIN_EFFECTIVE = 500
-
-
-@dataclass(frozen=True, eq=False)
-class Region:
-    """A box, and perhaps a test that θ must pass too."""
-
-    lower: np.ndarray
-    upper: np.ndarray
-    test: Callable[[np.ndarray], Any] | None = None
-
-    @classmethod
-    def read(cls, constraint: Any, size: int) -> Region:
-        ends = np.array([np.full(size, -np.inf), np.full(size, np.inf)])
-        if callable(constraint) and not isinstance(constraint, constraints.Constraint):
-            return cls(*ends, constraint)  # type: ignore[call-arg]
-        is_list = isinstance(constraint, list | tuple)
-        if is_list and len(constraint) != size:
-            raise ValueError(
-                f"`constraint` lists {len(constraint)}, and the family has {size} parameters."
-            )
-        for place, each in enumerate(constraint) if is_list else [(slice(None), constraint)]:
-            for end, bound in zip(ends, _bounds(each), strict=True):
-                if np.shape(bound) not in ((), end[place].shape):
-                    raise ValueError(
-                        f"`constraint` has bounds of shape {np.shape(bound)}, and the family has "
-                        f"{size} parameters."
-                    )
-                end[place] = end[place] if bound is None else bound
-        if not (ends[0] < ends[1]).all():
-            raise ValueError("`constraint` must have each lower bound below its upper bound.")
-        return cls(*ends)
-
-
-def _bounds(constraint: Any) -> tuple[Any, Any]:
-    if constraint is None:
-        return None, None
-    if not isinstance(constraint, constraints.Constraint) or not (ends := bounds_of(constraint)):
-        raise ValueError(
-            "`constraint` must be a range from numpyro.distributions.constraints, such as "
-            "positive or interval(0, 1), a list with one for each parameter, or a function that "
-            f"says whether a θ is allowed; got {constraint!r}."
-        )
-    return ends
 
 
 @dataclass(frozen=True, eq=False)

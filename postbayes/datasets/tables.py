@@ -67,6 +67,32 @@ def phone_calls() -> pd.DataFrame:
     return _read("phone_calls")
 
 
+def nile() -> pd.DataFrame:
+    """The yearly flow of the Nile at Aswan, 1871 to 1970.
+
+    It falls by about a quarter from 1899, which is at position 28.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A new table of 100 rows: the ``year``, and the ``volume`` in 10⁸ cubic metres.
+
+    Notes
+    -----
+    The data are as analysed by Cobb (1978), The problem of the Nile: conditional solution to a
+    changepoint problem, *Biometrika* 65, 243–251. This copy is from statsmodels (public domain).
+
+    Examples
+    --------
+    >>> import postbayes as pb
+    >>> pb.datasets.nile().iloc[[27, 28]]
+        year  volume
+    27  1898    1100
+    28  1899     774
+    """
+    return _read("nile")
+
+
 def proteins() -> pd.DataFrame:
     """The amounts of 11 signalling molecules in 7,466 human immune cells, by flow cytometry.
 

@@ -20,6 +20,12 @@ def has_tracer(*trees: Any) -> bool:
     return any(map(is_traced, jax.tree.leaves(trees)))
 
 
+def in_precision(tree: Any, dtype: Any) -> Any:
+    """With its floats in the state's own precision, as a scan's carry needs."""
+    arrays = jax.tree.map(jnp.asarray, tree)
+    return jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, arrays)
+
+
 def is_plain_reading(y: Any, size: int) -> bool:
     """Whether `y` needs no conversion. The compiled step then looks for inf."""
     if type(y) is np.ndarray:

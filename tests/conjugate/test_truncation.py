@@ -8,7 +8,8 @@ from numpyro.distributions import constraints
 from scipy import special, stats
 
 from postbayes.conjugate.gaussian import Gaussian
-from postbayes.conjugate.truncation import Region, Truncated
+from postbayes.conjugate.truncation import Truncated
+from postbayes.distributions.parameters import Region
 
 
 def cut(mean, cov, constraint):

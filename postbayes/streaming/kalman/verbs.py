@@ -24,7 +24,13 @@ from postbayes.streaming.kalman.runs import bind, run
 from postbayes.streaming.kalman.scoring import forecasts, total_loss
 from postbayes.streaming.kalman.state import FORMAT_VERSION, KalmanInfo, to_state
 from postbayes.streaming.kalman.stepping import Stepper, pure_step
-from postbayes.streaming.states import check_state, has_tracer, is_plain_reading, read_reading
+from postbayes.streaming.states import (
+    check_state,
+    has_tracer,
+    in_precision,
+    is_plain_reading,
+    read_reading,
+)
 from postbayes.tables import read_array
 
 
@@ -174,7 +180,7 @@ class Filter(Configuration):
         }
         settings = self._settings(parts, controls, is_pure=True)
         dtype = state.rejections.dtype
-        settings, y, now = _cast((settings, y.ravel(), now | {"controls": controls}), dtype)
+        settings, y, now = in_precision((settings, y.ravel(), now | {"controls": controls}), dtype)
         return pure_step(settings, state, y, now)
 
     def _concrete_step(
@@ -210,8 +216,3 @@ class Filter(Configuration):
     @functools.cached_property
     def _steppers(self) -> dict[Any, Stepper]:
         return {}
-
-
-def _cast(tree: Any, dtype: Any) -> Any:
-    """The floats in the state's own precision, as a scan's carry needs."""
-    return jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, tree)

@@ -1,0 +1,102 @@
+"""The Gaussian prior on an exponential family's parameters, and the region that they lie in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+
+from postbayes.distributions.intractable import unwrapped
+from postbayes.distributions.supports import bounds_of
+
+
+class Prior(NamedTuple):
+    """The precision is rootᵀ·root, which has no rows if the prior is flat."""
+
+    mean: np.ndarray
+    root: np.ndarray
+
+    @classmethod
+    def read(cls, prior: Any, size: int) -> Prior:
+        if prior is None:
+            return cls(np.zeros(size), np.zeros((0, size)))
+        law = unwrapped(prior)
+        if prior.shape() not in ((size,), *[()] * isinstance(law, dist.Normal)):
+            raise ValueError(
+                f"`prior` has shape {prior.shape()}, and the family has {size} parameters."
+            )
+        mean = np.broadcast_to(np.array(law.loc, float).ravel(), size)
+        # What the user gave is still in their precision. NumPyro's Cholesky factor may not be.
+        given = {name: np.array(v, float) for name, v in vars(law).items() if "_matrix" in name}
+        with np.errstate(all="ignore"):
+            try:
+                if isinstance(law, dist.Normal):
+                    root = np.diag(np.broadcast_to(np.array(law.scale, float), size) ** -1.0)
+                elif "covariance_matrix" in given:
+                    root = np.linalg.inv(np.linalg.cholesky(given["covariance_matrix"]))
+                elif "precision_matrix" in given:
+                    root = np.linalg.cholesky(given["precision_matrix"]).T
+                else:
+                    root = np.linalg.inv(np.array(law.scale_tril, float))
+            except np.linalg.LinAlgError:
+                root = np.full((size, size), np.nan)
+        if not (np.isfinite(mean).all() and np.isfinite(root).all() and (np.diag(root) > 0).all()):
+            raise ValueError("`prior` needs a finite mean and a positive definite covariance.")
+        return cls(mean, root)
+
+
+def check_prior(prior: Any) -> None:
+    gaussians = dist.Normal, dist.MultivariateNormal, dist.LowRankMultivariateNormal
+    if not (prior is None or isinstance(unwrapped(prior), gaussians)):
+        raise ValueError(
+            "`prior` must be None, a dist.Normal or a dist.MultivariateNormal, since only those "
+            f"are conjugate; got {type(prior).__name__}. For bounds, give `constraint`. For any "
+            "other prior, observe family(theta) in a model, and use pb.GibbsPosterior."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A box, and perhaps a test that θ must pass too."""
+
+    lower: np.ndarray
+    upper: np.ndarray
+    test: Callable[[np.ndarray], Any] | None = None
+
+    @classmethod
+    def read(cls, constraint: Any, size: int) -> Region:
+        ends = np.array([np.full(size, -np.inf), np.full(size, np.inf)])
+        if callable(constraint) and not isinstance(constraint, constraints.Constraint):
+            return cls(*ends, constraint)  # type: ignore[call-arg]
+        is_list = isinstance(constraint, list | tuple)
+        if is_list and len(constraint) != size:
+            raise ValueError(
+                f"`constraint` lists {len(constraint)}, and the family has {size} parameters."
+            )
+        for place, each in enumerate(constraint) if is_list else [(slice(None), constraint)]:
+            for end, bound in zip(ends, _bounds(each), strict=True):
+                if np.shape(bound) not in ((), end[place].shape):
+                    raise ValueError(
+                        f"`constraint` has bounds of shape {np.shape(bound)}, and the family has "
+                        f"{size} parameters."
+                    )
+                end[place] = end[place] if bound is None else bound
+        if not (ends[0] < ends[1]).all():
+            raise ValueError("`constraint` must have each lower bound below its upper bound.")
+        return cls(*ends)
+
+
+def _bounds(constraint: Any) -> tuple[Any, Any]:
+    if constraint is None:
+        return None, None
+    if not isinstance(constraint, constraints.Constraint) or not (ends := bounds_of(constraint)):
+        raise ValueError(
+            "`constraint` must be a range from numpyro.distributions.constraints, such as "
+            "positive or interval(0, 1), a list with one for each parameter, or a function that "
+            f"says whether a θ is allowed; got {constraint!r}."
+        )
+    return ends
