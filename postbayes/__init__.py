@@ -12,7 +12,7 @@ from postbayes import (
     segments,
     weights,
 )
-from postbayes.conjugate import ConjugateFit, ConjugatePosterior
+from postbayes.conjugate import ConjugateFit, ConjugatePosterior, GPFit, RobustGP
 from postbayes.distributions.exponential import ExponentialFamily
 from postbayes.distributions.intractable import Unnormalized
 from postbayes.distributions.simulator import Simulator
@@ -46,6 +46,7 @@ __all__ = [
     "EnsembleKalmanFilter",
     "EnsembleState",
     "ExponentialFamily",
+    "GPFit",
     "GeneralizedABC",
     "GibbsPosterior",
     "GridPosterior",
@@ -60,6 +61,7 @@ __all__ = [
     "PostBayesWarning",
     "Posterior",
     "PosteriorBootstrap",
+    "RobustGP",
     "Simulator",
     "Unnormalized",
     "datasets",

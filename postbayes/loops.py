@@ -7,6 +7,7 @@ LAPACK routine or scatter. That is 10 to 30 times faster for a filter with a few
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -34,6 +35,26 @@ def outer(a: jax.Array, b: jax.Array) -> jax.Array:
     return a[:, None] * b[None, :]
 
 
+def quick_log(x: jax.Array) -> jax.Array:
+    """The log of normal positive numbers, in arithmetic that vectorises. XLA's calls the C library.
+
+    With x = 2ᵏ·m and m near 1, log m = 2 atanh((m − 1)/(m + 1)), whose series converges fast.
+    """
+    if x.dtype != jnp.float64:
+        return jnp.log(x)
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(x) * math.sqrt(2), jnp.int64)
+    biased = jax.lax.shift_right_logical(bits, jnp.int64(52))
+    m = x * jax.lax.bitcast_convert_type((2046 - biased) << 52, jnp.float64)
+    k = jax.lax.bitcast_convert_type(biased | (1075 << 52), jnp.float64) - (2.0**52 + 1023)
+    z = (m - 1) / (m + 1)
+    # In pairs, since one long chain of products would leave the processor waiting.
+    terms, power = [2 / odd for odd in range(1, 20, 2)], z * z
+    while len(terms) > 1:
+        pairs = [low + power * high for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, power = pairs + terms[2 * len(pairs) :], power * power
+    return k * math.log(2) + z * terms[0]
+
+
 def choose(condition: jax.Array, first: Any, second: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
 
@@ -51,6 +72,16 @@ def as_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.lax.optimization_barrier(results)[0]
 
     return hinted
+
+
+def _inlining(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Or each `jnp.where` would inherit the hint, and be a call that nothing can fuse with."""
+
+    def inlining(*arguments: Any) -> Any:
+        with set_xla_metadata(xla_cpu_small_call="false", inlineable="true"):
+            return function(*arguments)
+
+    return inlining
 
 
 class Recursion(NamedTuple):
@@ -118,7 +149,7 @@ def _run_chunk(recursion: Recursion, settings: Any, carry: Any, rows: Any, count
     if recursion.prepare is not None:
         rows = recursion.prepare(settings, rows)
     # Traced once, for its output shapes and for the loop.
-    step = jax.jit(recursion.step, inline=True)
+    step = jax.jit(_inlining(recursion.step) if recursion.is_small else recursion.step, inline=True)
 
     def loop(settings: Any, carry: Any, rows: Any, count: jax.Array) -> Any:
         def row(number: Any) -> Any:

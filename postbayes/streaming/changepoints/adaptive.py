@@ -10,12 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.loops import quick_log
 from postbayes.streaming.changepoints.segment import (
     Scored,
     Segment,
     columns_of,
     noise_sd,
     spread_sd,
+    sum_runs,
 )
 
 # A column for each kind of segment: level, trend and wandering. Variances are in units of σ².
@@ -45,8 +47,9 @@ WANDER_SHARE = 0.2
 LEAST_SD = 1e-3
 """Relative to the noise in the warm-up, the least sd that a run may have."""
 
-REPLACED = 1e-6
-"""After a constant warm-up, a departure this much smaller than the unit shows it was a glitch."""
+REPLACED, NUM_TRIALS = 0.02, 4
+"""After a constant warm-up the unit is the first departure from it. If one of the first few is
+this much smaller, the unit was a glitch, and is replaced."""
 
 NUM_STATISTICS = 9
 
@@ -64,11 +67,14 @@ class Adaptive(Segment):
     def _shapes(self, num_columns: int) -> tuple[int, tuple[int, ...]]:
         return 6, (NUM_STATISTICS, len(NOISE_VAR), num_columns)
 
+    def _for_loop(self, statistics: np.ndarray) -> Any:
+        return tuple(statistics)
+
     def _scales(self, warmup: np.ndarray) -> np.ndarray:
         return np.array([_column_scales(column) for column in columns_of(warmup)]).T
 
     def _advance(
-        self, scales: jax.Array, statistics: jax.Array, y: jax.Array, is_new: Any, is_best: Any
+        self, scales: jax.Array, statistics: Any, y: jax.Array, is_new: Any, is_best: Any
     ) -> Scored:
         noise_var, drift_var, slope_var, floor_share, handicap = (
             constant.astype(y.dtype)[:, None, None]
@@ -85,8 +91,8 @@ class Adaptive(Segment):
         is_open = (fade > 0) & ~is_new[None, None]
 
         leads = (fade > 0) & is_best[None, None]
-        known = jnp.sum(jnp.where(leads, share, 0), (0, 2), keepdims=True)
-        center = jnp.sum(jnp.where(leads, share * level, 0), (0, 2), keepdims=True)
+        known = sum_runs(_over_kinds(jnp.where(leads, share, 0)))[None, :, None]
+        center = sum_runs(_over_kinds(jnp.where(leads, share * level, 0)))[None, :, None]
         center = jnp.where(known > 0, center, first)
         background = 1 / (math.pi * BACKGROUND_SCALE * (1 + ((x - center) / BACKGROUND_SCALE) ** 2))
 
@@ -95,14 +101,14 @@ class Adaptive(Segment):
         floor = jnp.maximum(floor_share * wander, least) ** 2
         width = spread * jnp.maximum(PRIOR_COUNT * fade + squares, dof * floor)
         # Student's t, with exp(−1/4ν) for the ratio of gamma functions.
-        exponent = -0.25 / dof - (dof + 1) / 2 * _log1p(residual**2 / width)
+        exponent = -0.25 / dof - (dof + 1) / 2 * quick_log(1 + residual**2 / width)
         inlier = (1 - OUTLIER_SHARE) * jnp.exp(exponent) * jnp.sqrt(dof / (2 * math.pi * width))
         score = inlier + OUTLIER_SHARE * background
-        weight = jnp.where(is_seen & is_open, inlier / score, 0)
+        gain = jnp.where(is_seen & is_open, inlier / (score * spread), 0)
+        weight = gain * spread
         joint = share * jnp.where(is_seen, score * handicap, 1)
-        total = jnp.sum(joint, 0, keepdims=True)
+        total = _over_kinds(joint)[None]
 
-        gain = weight / spread
         updated = (
             level + gain * level_var * residual,
             slope + gain * cross * residual,
@@ -116,42 +122,43 @@ class Adaptive(Segment):
             jnp.maximum(joint / total, 1e-30),
         )
         opened = (x, 0, noise_var, 0, slope_var, is_seen, 0, 0, 1 / len(NOISE_VAR))
-        statistics = jnp.stack(
-            [jnp.where(is_open, *pair) for pair in zip(updated, opened, strict=True)]
-        )
+        parts = tuple(jnp.where(is_open, *pair) for pair in zip(updated, opened, strict=True))
+        statistics = parts if isinstance(statistics, tuple) else jnp.stack(parts)
 
         is_open, is_seen, background = is_open[0], is_seen[0], background[0]
-        ratios = jnp.where(is_seen & is_open, total[0] / background, 1)
-        log_ratios = jnp.sum(_log1p(ratios - 1), 0)
-        if len(y) > 1:  # Or a glitch in every column at once would look like a change.
+        ratios = jnp.where(is_seen & is_open, total[0] * (1 / background), 1)
+        log_ratios = quick_log(ratios[0])
+        if len(y) > 1:  # Bounded again, or a glitch in every column would look like a change.
+            log_ratios = jnp.sum(quick_log(ratios), 0)
             bounded = jnp.logaddexp(
                 log_ratios + math.log1p(-OUTLIER_SHARE), math.log(OUTLIER_SHARE)
             )
             log_ratios = jnp.where(is_seen.sum() > 1, bounded, log_ratios)
         log_background = jnp.log(background[:, 0]) - jnp.log(jnp.where(scales[1] > 0, scales[1], 1))
-        heed = jnp.where(is_seen & is_open, jnp.sum(weight * joint, 0) / total[0], 1)
+        heed = jnp.where(is_seen & is_open, _over_kinds(weight * joint) / total[0], 1)
         log_scores = log_ratios + jnp.sum(jnp.where(is_seen[:, 0], log_background, 0))
-        return Scored(scales, statistics, log_scores, jnp.min(heed, 0))
+        return Scored(scales, statistics, log_scores, jnp.min(heed, 0) if len(y) > 1 else heed[0])
 
 
-def _log1p(x: jax.Array) -> jax.Array:
-    return jnp.log(1 + x)
+def _over_kinds(values: jax.Array) -> jax.Array:
+    """Their sum, written out because XLA does not vectorise a reduction over a leading axis."""
+    return values[0] + values[1] + values[2]
 
 
 def _standardized(scales: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """After a constant warm-up, the unit is the first departure from it."""
-    center, unit, wander, least, first, is_provisional = scales
+    center, unit, wander, least, first, trials = scales
     gap = jnp.where(jnp.isnan(y), 0, y - center)
     size = jnp.minimum(jnp.abs(gap), jnp.finfo(y.dtype).max)
-    is_replaced = (is_provisional > 0) & (size > 0) & ((unit == 0) | (size < REPLACED * unit))
+    is_replaced = (trials > 0) & (size > 0) & ((unit == 0) | (size < REPLACED * unit))
     unit = jnp.where(is_replaced, size, unit)
+    trials = jnp.maximum(trials - (size > 0), 0)
     limit = float(jnp.finfo(y.dtype).max) ** 0.2
     x = jnp.clip(gap / jnp.where(unit > 0, unit, 1), -limit, limit)
-    return jnp.stack([center, unit, wander, least, first, is_provisional]), x
+    return jnp.stack([center, unit, wander, least, first, trials]), x
 
 
 def _column_scales(y: np.ndarray) -> list[float]:
-    """The centre and the unit; two floors and the first level, in that unit; and a flag."""
+    """The centre and the unit; two floors and the first level, in that unit; and `trials`."""
     center, noise, steps = float(np.median(y)), noise_sd(y), np.abs(np.diff(y))
     wander = 0.0
     if lag := min(MAX_LAG, len(y) // 6):
@@ -163,7 +170,7 @@ def _column_scales(y: np.ndarray) -> list[float]:
     if steps.any() and np.mean(steps == 0) > 0.1:  # Rounded readings.
         least = max(least, _grain(steps, noise) / 2)
     if (unit := max(noise, wander, least)) == 0:
-        return [center, 0, 0, LEAST_SD, 0, 1]
+        return [center, 0, 0, LEAST_SD, 0, NUM_TRIALS]
     first = np.clip(float(np.median(y[:5]) - center), -1e6 * unit, 1e6 * unit) / unit
     return [center, unit, wander / unit, least / unit, first, 0]
 

@@ -21,7 +21,7 @@ from postbayes.streaming.changepoints.engine import (
     Settings,
     advance,
 )
-from postbayes.streaming.changepoints.result import ChangepointFit, walk_back
+from postbayes.streaming.changepoints.result import ChangepointFit, walk_back, walk_forward
 from postbayes.streaming.changepoints.segment import Segment
 from postbayes.streaming.states import (
     Packing,
@@ -74,7 +74,8 @@ class ChangepointDetector(Pytree):
         is_auto = isinstance(self.segment, str) and self.segment == "auto"
         if not (is_auto or isinstance(self.segment, Segment)):
             raise ValueError(
-                f'`segment` must be "auto" or a model such as pb.segments.Gaussian(); got {self.segment!r}.'
+                '`segment` must be "auto" or a model such as pb.segments.Gaussian(); '
+                f"got {self.segment!r}."
             )
         check_positive("expected_run_length", self.expected_run_length)
         if not is_traced(self.expected_run_length) and self.expected_run_length <= 1:
@@ -97,8 +98,14 @@ class ChangepointDetector(Pytree):
         if (count := first.scales.shape[1]) != values.shape[1]:
             raise ValueError(f"`warmup` has {count} columns, and `y` has {values.shape[1]}.")
         settings, is_small = self._settings(count, is_pure=False), self._is_small(count)
+        first = first._replace(statistics=self._segment._for_loop(first.statistics))
         state, info = Recursion(advance, is_small).run(settings, first, values, count + 6)
-        changepoints = walk_back(info.start, ~np.isnan(values).all(1))
+        state = state._replace(statistics=np.stack(state.statistics))
+        if (lag := getattr(self.segment, "lag", None)) is None:
+            changepoints = walk_back(info.start, ~np.isnan(values).all(1))
+        else:
+            changepoints = walk_forward(info.start, lag)
+        changepoints.flags.writeable = False
         replay = settings, first, is_small
         return ChangepointFit(
             changepoints, state, _info=info, _y=values, _labels=labels, _replay=replay

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from postbayes.streaming.changepoints.segment import max_runs, sum_runs
+
 FORMAT_VERSION = 1
 """The fields of `ChangepointState`, and each segment's tables in it, are a stored format."""
 
@@ -109,26 +111,27 @@ def advance(
     time, slots = state.time, jnp.arange(len(state.starts))
     is_seen, lowest = ~jnp.isnan(y).all(), -(float(jnp.finfo(y.dtype).max) ** 0.9)
     before = jnp.where(state.starts >= 0, state.log_probabilities, -jnp.inf)
-    is_first = jnp.max(state.starts) < 0
-    is_new = is_seen & (slots == _first(before == jnp.min(before)))
-    is_best = ~is_first & (slots == _first(before == jnp.max(before)))
-    scored = settings.segment._advance(state.scales, state.statistics, y, is_new, is_best)
+    is_first = max_runs(state.starts) < 0
+    is_new = is_seen & (slots == _first(before == -max_runs(-before)))
+    is_best = ~is_first & (slots == _first(before == max_runs(before)))
+    is_empty = is_new | (state.starts < 0)
+    scored = settings.segment._advance(state.scales, state.statistics, y, is_empty, is_best)
 
     starts = jnp.where(is_new, jnp.where(is_first, 0, time), state.starts)
     opening = jnp.where(is_first, 0, jnp.log(settings.hazard))
     prior = jnp.where(is_new, opening, before + jnp.log1p(-settings.hazard))
     # Relative to the best, or a huge score that all runs share would round the prior away.
     scores = jnp.where((starts >= 0) & (scored.log_scores > lowest), scored.log_scores, lowest)
-    joint = jnp.maximum(prior + (scores - jnp.max(scores)), lowest)
-    relative = joint - jnp.max(joint)
+    joint = jnp.maximum(prior + (scores - max_runs(scores)), lowest)
+    relative = joint - max_runs(joint)
     masses = jnp.where(starts >= 0, jnp.exp(relative), 0)
-    total = jnp.maximum(jnp.sum(masses), 1)
+    total = jnp.maximum(sum_runs(masses), 1)
     log_probabilities = jnp.where(is_seen, relative - jnp.log(total), state.log_probabilities)
 
     def mass(is_counted: jax.Array) -> jax.Array:
-        return jnp.sum(jnp.where(is_counted, masses, 0)) / total
+        return sum_runs(jnp.where(is_counted, masses, 0)) / total
 
-    start = jnp.maximum(jnp.max(jnp.where(relative == 0, starts, 0)), 0)
+    start = jnp.maximum(max_runs(jnp.where(relative == 0, starts, 0)), 0)
     age, distances = time - start, jnp.abs(starts - start)
     is_changed = (start > state.last_alarm + NEAR) & (
         mass(starts > state.last_alarm + NEAR) > CONFIDENCE
@@ -136,15 +139,15 @@ def advance(
     is_located = (mass(distances <= LOCATED_WITHIN) > LOCATED) | (age >= MAX_DELAY)
     is_alarm = is_seen & is_changed & is_located & (age >= MIN_DELAY)
     # A run that opens on an outlier fits it, so only the older ones can judge it.
-    judges = jnp.where(is_new | (starts < 0), 0, jnp.exp(before - jnp.max(before)))
-    weight = jnp.where(is_first, 1, jnp.sum(judges * scored.weights) / jnp.sum(judges))
+    judges = jnp.where(is_empty, 0, masses + jnp.finfo(y.dtype).tiny ** 0.5)
+    weight = jnp.where(is_first, 1, sum_runs(judges * scored.weights) / sum_runs(judges))
     info = ChangepointInfo(
         is_alarm,
         start,
         mass(distances <= NEAR),
         jnp.where(is_seen, weight, 0),
         is_seen & (weight < settings.flagged),
-        jnp.where(is_seen, jnp.max(scores) + jnp.max(joint) + jnp.log(total), 0),
+        jnp.where(is_seen, max_runs(scores) + max_runs(joint) + jnp.log(total), 0),
     )
     last_alarm = jnp.where(is_alarm, start, state.last_alarm)
     fields = starts, log_probabilities, last_alarm, scored.scales, scored.statistics
@@ -159,4 +162,4 @@ def advance_for_runs(settings: Settings, state: ChangepointState, y: jax.Array) 
 
 def _first(flags: jax.Array) -> jax.Array:
     """`argmax`, which XLA does not vectorise."""
-    return jnp.min(jnp.where(flags, jnp.arange(len(flags)), len(flags)))
+    return -max_runs(-jnp.where(flags, jnp.arange(len(flags)), len(flags)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from postbayes.compilation import Program
 from postbayes.distributions.exponential import ExponentialFamily
 from postbayes.distributions.parameters import Prior, Region, check_prior
 from postbayes.distributions.supports import Box, read_support
-from postbayes.inputs import check_positive, in_float64
+from postbayes.inputs import check_count, check_positive, in_float64
 from postbayes.losses.features import features
 from postbayes.losses.stein_operator import check_weight, smooth_bounds
 from postbayes.pytree import STATIC
@@ -45,6 +45,10 @@ class ScoreMatched(Segment):
         λ, the paper's ω.
     weight : callable or None
         As for ``pb.losses.ScoreMatching``. The paper standardises the data, and takes ``IMQ(1)``.
+    lag : int or None
+        `changepoints` follows the paper: a most probable start is listed if it is over `lag` steps
+        past the last, and withdrawn if a later one falls before it. None works back from the end,
+        as for the other segments.
 
     Examples
     --------
@@ -52,14 +56,16 @@ class ScoreMatched(Segment):
     >>> import postbayes as pb
     >>> family = pb.ExponentialFamily(lambda x: x, lambda x: -x**2 / 2)
     >>> segment = pb.segments.ScoreMatched(family, dist.Normal(0, 2), 0.5, pb.weights.IMQ(3.0))
-    >>> pb.ChangepointDetector(segment=segment).fit([-1] * 20 + [2] * 20).changepoints
-    array([20])
+    >>> pb.ChangepointDetector(segment=segment).fit([-1] * 30 + [2] * 20).changepoints
+    array([30])
     """
 
     family: ExponentialFamily = field(metadata=STATIC)
     prior: Any = field(metadata=STATIC)
     learning_rate: Any
     weight: Any
+    _: KW_ONLY
+    lag: int | None = field(default=20, metadata=STATIC)
 
     def __post_init__(self) -> None:
         if not isinstance(self.family, ExponentialFamily):
@@ -68,6 +74,8 @@ class ScoreMatched(Segment):
             raise ValueError("`prior` is needed, since it predicts a new run's first reading.")
         if isinstance(self.weight, str):
             raise ValueError("`weight` must be None or a weight, such as pb.weights.IMQ(1.0).")
+        if self.lag is not None:
+            check_count("lag", self.lag, 0)
         check_prior(self.prior)
         check_positive("learning_rate", self.learning_rate)
         check_weight(self.weight)

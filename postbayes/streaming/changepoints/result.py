@@ -108,7 +108,7 @@ class ChangepointFit:
 
     @in_float64
     def run_length_posterior(self, max_run_length: int | None = None) -> np.ndarray:
-        """Entry (t, r) is the probability, given readings 0 to t, that a segment began at t + 1 − r.
+        """Entry (t, r) is the probability, given readings 0 to t, of a start at t + 1 − r.
 
         It is computed on request. Longer runs than `max_run_length` are left out.
         """
@@ -139,8 +139,9 @@ class ChangepointFit:
         return plot_changes(self._labels, self._y, *marks, image, longest, columns)
 
     def __repr__(self) -> str:
+        count = len(self.outliers)
         listed = np.array2string(self.changepoints, separator=", ", threshold=20)
-        return f"ChangepointFit(steps={len(self._y)}, changepoints={listed}, outliers={len(self.outliers)})"
+        return f"ChangepointFit(steps={len(self._y)}, changepoints={listed}, outliers={count})"
 
     def _runs(self, longest: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Every slot's time, run length and probability, replayed so that none need be stored."""
@@ -167,6 +168,15 @@ def walk_back(starts: np.ndarray, is_seen: np.ndarray) -> np.ndarray:
     while (end := starts[end - 1]) > 0:
         found.append(end)
     changes, counts = np.array(found[::-1], int), np.cumsum(np.append(0, is_seen))
-    changes = changes[(counts[changes] >= MIN_FIRST) & (counts[-1] - counts[changes] >= MIN_LAST)]
-    changes.flags.writeable = False
-    return changes
+    return changes[(counts[changes] >= MIN_FIRST) & (counts[-1] - counts[changes] >= MIN_LAST)]
+
+
+def walk_forward(starts: np.ndarray, lag: int) -> np.ndarray:
+    """The changes as Altamirano et al. (2023) list them."""
+    found = [0]
+    for start in starts.tolist():
+        if start > found[-1] + lag:
+            found.append(start)
+        elif start < found[-1]:
+            found.pop()
+    return np.array(found[1:], int)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from postbayes.pytree import Pytree
@@ -56,11 +57,29 @@ class Segment(Pytree):
         """The pytree whose `_advance` is compiled."""
         return self
 
+    def _for_loop(self, statistics: np.ndarray) -> Any:
+        """As they are, or as a tuple of rows, which saves stacking them at every step."""
+        return statistics
+
     def _advance(
         self, scales: jax.Array, statistics: jax.Array, y: jax.Array, is_new: Any, is_best: Any
     ) -> Scored:
-        """Score `y` under each run and absorb it, after emptying the run that `is_new`."""
+        """Score `y` under each run and absorb it, after emptying each run that `is_new`."""
         raise NotImplementedError
+
+
+def sum_runs(values: jax.Array) -> jax.Array:
+    return _halved(jnp.add, values).sum(-1)
+
+
+def max_runs(values: jax.Array) -> jax.Array:
+    return _halved(jnp.maximum, values).max(-1)
+
+
+def _halved(combine: Any, values: jax.Array) -> jax.Array:
+    """XLA reduces over 32 numbers with a slow sliding window, so fold the last axis in two."""
+    half, odd = divmod(values.shape[-1], 2)
+    return values if odd else combine(values[..., :half], values[..., half:])
 
 
 def noise_sd(y: np.ndarray) -> float:

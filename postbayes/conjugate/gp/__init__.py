@@ -1,0 +1,1 @@
+"""Gaussian process regression in which each row has a weight."""

@@ -1,0 +1,179 @@
+"""The exact GP in linear time, for one sorted input and one of tinygp's quasiseparable kernels.
+
+For i > j such a kernel is pᵢᵀ Aᵢ ⋯ Aⱼ₊₁ qⱼ, so Cholesky's factorisation is a Kalman filter and the
+solve a smoother. tinygp's own solver has the same recursion, but compiles for each length, and
+predicts through a matrix of rows by new points.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from postbayes.compilation import Program
+from postbayes.conjugate.gp.solver import JITTER, Fitness, Problem
+from postbayes.conjugate.gp.tiles import Tiles
+from postbayes.loops import SMALL, Recursion, matmul, outer
+
+STEP = 1e-4
+"""Of the central differences, which cost less here than a compiled derivative would."""
+
+PRIOR_JITTER = 1e-10
+
+
+@dataclass(frozen=True)
+class Markov:
+    tiles: Tiles
+    X: np.ndarray
+
+    def on(self, rows: np.ndarray) -> Markov:
+        subset = Markov(self.tiles, self.X[rows])
+        vars(subset)["_generators"] = self._generators
+        return subset
+
+    def solve(self, problem: Problem) -> MarkovPosterior:
+        return MarkovPosterior(self, problem)
+
+    def cost(self, problem: Problem) -> float:
+        rows = self.X[:, 0], 1 / problem.noise, problem.targets
+        precisions, squares = self.forward(_filter_for_cost, problem.numbers, *rows)
+        if not (precisions > 0).all():
+            raise np.linalg.LinAlgError
+        return (squares.sum() - np.log(precisions).sum()) / 2
+
+    def fitness(self, problem: Problem) -> Fitness:
+        def slope(change: Any) -> float:
+            return (self.cost(change(np.exp(STEP))) - self.cost(change(np.exp(-STEP)))) / (2 * STEP)
+
+        numbers, noise, targets = problem
+        axes = np.eye(len(numbers), dtype=bool)
+        slopes = [
+            slope(lambda by, at=axis: problem._replace(numbers=np.where(at, by * numbers, numbers)))
+            for axis in axes
+        ]
+        # Scaling the kernel and the noise together has a slope in closed form.
+        rows = self.X[:, 0], 1 / noise, targets
+        precisions, squares = self.forward(_filter_for_cost, numbers, *rows)
+        cost = (squares.sum() - np.log(precisions).sum()) / 2
+        return Fitness(cost, np.array(slopes), (len(noise) - squares.sum()) / 2 - slopes[0])
+
+    def forward(self, step: Any, numbers: np.ndarray, x: np.ndarray, *columns: np.ndarray) -> Any:
+        size = self._generators.output_shapes[1].size
+        recursion = Recursion(step, size <= SMALL, _with_generators)
+        carry, rows = (
+            (np.zeros(size), np.zeros((size, size))),
+            (np.append(x[0], x[:-1]), x, columns),
+        )
+        return recursion.run((self._generators, numbers), carry, rows, 3 * size * (size + 2))[1]
+
+    def smooth(self, numbers: np.ndarray, x: np.ndarray, precisions: Any, targets: Any) -> Any:
+        """The mean and variance of f at each of `x`, given the other rows. Gaps have precision 0."""
+        rows = jax.tree.map(np.flipud, self.forward(_filter, numbers, x, precisions, targets))
+        size = rows[1].shape[1]
+        carry = np.zeros(size), np.zeros((size, size))
+        moments = Recursion(_step_back, size <= SMALL).run(
+            None, carry, rows, 3 * size * (size + 2)
+        )[1]
+        return moments[0][::-1], moments[1][::-1]
+
+    @functools.cached_property
+    def _generators(self) -> Program:
+        def generators(numbers: jax.Array, before: jax.Array, x: jax.Array) -> Any:
+            kernel = self.tiles.tunable.shape(numbers)
+            q = kernel.observation_model(x)
+            transition = kernel.transition_matrix(before, x) @ jnp.eye(len(q))
+            return transition, numbers[0] * (q @ kernel.stationary_covariance()), q
+
+        return Program.trace(generators, np.ones(self.tiles.tunable.size), 0.0, 0.0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"tiles": self.tiles, "X": self.X}
+
+
+@dataclass(frozen=True)
+class MarkovPosterior:
+    solver: Markov
+    problem: Problem
+
+    def held_out(self) -> tuple[np.ndarray, np.ndarray]:
+        numbers, noise, targets = self.problem
+        return self.solver.smooth(numbers, self.solver.X[:, 0], 1 / noise, targets)
+
+    def predict(self, X: np.ndarray, targets: Any = None) -> tuple[np.ndarray, np.ndarray]:
+        """The new points join the series as gaps."""
+        x, gaps = np.append(self.solver.X, X), np.zeros(len(X))
+        order = np.argsort(x, kind="stable")
+        targets = self.problem.targets if targets is None else targets
+        columns = (np.append(column, gaps)[order] for column in (1 / self.problem.noise, targets))
+        places = np.argsort(order)[-len(X) :]
+        means, variances = self.solver.smooth(self.problem.numbers, x[order], *columns)
+        return means[places], variances[places]
+
+    def sample(self, X: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+        """A prior draw, corrected by the posterior mean of its own errors (Matheron's rule)."""
+        (numbers, noise, targets), x = self.problem, np.append(self.solver.X, X)
+        points, places = np.unique(x, return_inverse=True)
+        result = np.empty((count, len(X)))
+        for draw in result:
+            shocks = rng.normal(size=len(points))
+            prior = self.solver.forward(_simulate, numbers, points, shocks)[places]
+            errors = targets - prior[: len(noise)] - np.sqrt(noise) * rng.normal(size=len(noise))
+            draw[:] = prior[len(noise) :] + self.predict(X, errors)[0]
+        return result
+
+
+def _with_generators(settings: Any, rows: Any) -> Any:
+    (generators, numbers), (before, x, columns) = settings, rows
+    return *jax.vmap(generators, (None, 0, 0))(numbers, before, x), *columns
+
+
+def _predict(carry: Any, transition: Any, p: Any, q: Any) -> tuple[Any, ...]:
+    """The carry is the state's mean, and the part of its covariance that the past explains."""
+    mean, explained = (
+        matmul(transition, carry[0]),
+        matmul(matmul(transition, carry[1]), transition.T),
+    )
+    cross = q - matmul(explained, p)
+    return mean, explained, cross, jnp.sum(p * mean), jnp.maximum(jnp.sum(p * cross), 0)
+
+
+def _filter(settings: Any, carry: Any, row: Any) -> tuple[Any, Any]:
+    transition, p, q, precision, target = row
+    mean, explained, cross, forecast, variance = _predict(carry, transition, p, q)
+    precision = jnp.minimum(precision, 1 / (JITTER * jnp.sum(p * q)))
+    total, error = precision / (1 + precision * variance), target - forecast
+    carry = mean + cross * (total * error), explained + total * outer(cross, cross)
+    return carry, (transition, p, cross, total, error, forecast, variance)
+
+
+def _filter_for_cost(settings: Any, carry: Any, row: Any) -> tuple[Any, Any]:
+    carry, (_, _, _, total, error, _, _) = _filter(settings, carry, row)
+    return carry, (total, total * error**2)
+
+
+def _simulate(settings: Any, carry: Any, row: Any) -> tuple[Any, jax.Array]:
+    transition, p, q, shock = row
+    mean, explained, cross, forecast, variance = _predict(carry, transition, p, q)
+    sd = jnp.sqrt(variance + PRIOR_JITTER * jnp.sum(p * q))
+    carry = mean + cross * (shock / sd), explained + outer(cross, cross) / sd**2
+    return carry, forecast + sd * shock
+
+
+def _step_back(settings: Any, carry: Any, row: Any) -> tuple[Any, Any]:
+    """The carry is the slope and the curvature of the later rows' log density, in the state."""
+    (slope, curvature), (transition, p, cross, total, error, forecast, variance) = carry, row
+    bent = matmul(curvature, cross)
+    pull, weight = jnp.sum(cross * slope), jnp.sum(cross * bent)
+    # Bᵢᵢ = total·diagonal, and (B·targets)ᵢ = total·solved.
+    diagonal, solved = 1 + total * weight, error - pull
+    mean = forecast + (pull + total * weight * error) / diagonal
+    held_out = mean, jnp.maximum(variance - weight / diagonal, 0)
+    slope = slope + p * (total * solved)
+    curvature += total * (diagonal * outer(p, p) - outer(p, bent) - outer(bent, p))
+    back = transition.T
+    return (matmul(back, slope), matmul(matmul(back, curvature), transition)), held_out

@@ -1,0 +1,176 @@
+"""A fitted GP."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from postbayes.conjugate.gp.design import Design
+from postbayes.conjugate.gp.markov import MarkovPosterior
+from postbayes.inputs import check_count, check_result_size, in_float64, seed_words
+from postbayes.plot.regression import plot_curve, plot_held_out
+from postbayes.tables import read_array
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+MAX_JOINT_POINTS = 4000
+"""Joint draws at more points than this need a covariance matrix that is slow to factorise."""
+
+
+class Units(NamedTuple):
+    """The solvers see (y − mean)/spread."""
+
+    mean: Any
+    spread: float
+
+
+def prior_mean(mean: Any, X: np.ndarray) -> Any:
+    if not callable(mean):
+        return mean
+    values = read_array("mean", mean(X), gaps=False)
+    if values.shape not in ((1,), (len(X),), (len(X), 1)):
+        raise ValueError(f"`mean` must return one number for each row; got shape {values.shape}.")
+    return values.ravel()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GPFit:
+    """The posterior over a function.
+
+    Attributes
+    ----------
+    noise_var : float
+        σ², the noise variance of a row with full weight.
+    mean : float or callable
+        The prior mean.
+    weights : numpy.ndarray, or pandas with the data's index
+        w for each row, and 0 at a gap. The row's noise variance was σ²/w².
+
+    Examples
+    --------
+    A fit's hyperparameters can be used again, here on more data:
+
+    >>> import numpy as np
+    >>> import postbayes as pb
+    >>> x = np.linspace(0, 6, 40)
+    >>> y = np.sin(x) + 0.1 * np.random.default_rng(0).normal(size=40)
+    >>> fit = pb.RobustGP().fit(x[::2], y[::2])
+    >>> frozen = pb.RobustGP(kernel=fit.kernel, noise_var=fit.noise_var, optimize=False)
+    >>> frozen.fit(x, y).sample([1.0, 2.0], num_samples=5).shape
+    (5, 2)
+    """
+
+    noise_var: float
+    mean: Any
+    weights: Any
+    _posterior: Any = field(kw_only=True)
+    _units: Units = field(kw_only=True)
+    _design: Design = field(kw_only=True)
+    _data: tuple[np.ndarray, np.ndarray, np.ndarray] = field(kw_only=True)
+    _cutoff: float = field(kw_only=True)
+    _name: str = field(kw_only=True)
+
+    @property
+    def kernel(self) -> Any:
+        """The fitted kernel as tinygp's, in the data's units. Dates are days since the first."""
+        numbers = self._posterior.problem.numbers
+        shape = self._posterior.solver.tiles.tunable.shape(numbers)
+        factor = float(numbers[0] * self._units.spread**2)
+        return shape if abs(factor - 1) < 1e-12 else factor * shape
+
+    @property
+    def outliers(self) -> np.ndarray:
+        """The 0-based rows that lie over four sds from what the others predict.
+
+        The default raises that to eight if it then predicts better, as for a deterministic
+        function. The ordinary GP flags none.
+        """
+        if np.isinf(self._cutoff):
+            return np.zeros(0, int)
+        means, variances = self.leave_one_out(noise=True)
+        return np.flatnonzero(np.abs(self._data[1] - means) > self._cutoff * np.sqrt(variances))
+
+    @in_float64
+    def predict(self, X: Any, *, noise: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and variance of f at each row of `X`. With `noise`, of a clean observation."""
+        inputs = self._design.encode("X", X)
+        return self._in_units(inputs, *self._posterior.predict(inputs), noise)
+
+    def leave_one_out(self, *, noise: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """`predict` at each training row, from the other rows with their weights as they are."""
+        means, variances = self._held_out
+        return means.copy(), variances + noise * self.noise_var
+
+    @in_float64
+    def sample(
+        self, X: Any, num_samples: int = 1, *, noise: bool = False, seed: Any = 0
+    ) -> np.ndarray:
+        """Joint draws of f at the rows of `X`, shaped (num_samples, rows)."""
+        check_count("num_samples", num_samples, 1)
+        inputs, rng = self._design.encode("X", X), np.random.default_rng(seed_words(seed))
+        check_result_size("The draws", num_samples * len(inputs), "Lower `num_samples`.")
+        if len(inputs) > MAX_JOINT_POINTS and not isinstance(self._posterior, MarkovPosterior):
+            raise ValueError(
+                f"Joint draws take at most {MAX_JOINT_POINTS:,} rows of `X`, not {len(inputs):,}."
+            )
+        draws = self._units.spread * self._posterior.sample(inputs, num_samples, rng)
+        draws += prior_mean(self.mean, inputs)
+        return draws + np.sqrt(self.noise_var) * rng.normal(size=draws.shape) if noise else draws
+
+    def summary(self) -> pd.Series:
+        """The hyperparameters, in the data's units: the kernel's numbers by name, and the noise."""
+        import pandas as pd
+
+        numbers, tunable = self._posterior.problem.numbers, self._posterior.solver.tiles.tunable
+        paths = [path for path, _ in jax.tree.leaves_with_path(tunable.kernel)]
+        names, columns = ["amplitude"], self._design.names
+        for place, value in zip(tunable.places, tunable.values, strict=True):
+            name = jax.tree_util.keystr(paths[place]).lstrip(".")
+            labels = columns if columns and value.shape == (len(columns),) else range(value.size)
+            names += [f"{name}[{label}]" for label in labels] if value.ndim else [name]
+        values = np.sqrt(numbers[0]) * self._units.spread, *numbers[1:], np.sqrt(self.noise_var)
+        return pd.Series(values, [*names, "noise sd"], name="value")
+
+    @in_float64
+    def plot(self) -> Figure:
+        """With one input, the data and their outliers over the fitted curve and its 95% band.
+
+        With several, each observation against what the other rows predict for it.
+        """
+        (inputs, y, _), design = self._data, self._design
+        is_outlier = np.isin(np.arange(len(y)), self.outliers)
+        if inputs.shape[1] > 1:
+            return plot_held_out(self._held_out[0], y, is_outlier, self._name)
+        grid = np.linspace(inputs.min(0), inputs.max(0), int(np.clip(len(y), 400, 4000)))
+        means, variances = self._in_units(grid, *self._posterior.predict(grid), noise=False)
+        x, places = (design.decode(part[:, 0], 0) for part in (inputs, grid))
+        name = design.names[0] if design.names else "date" if x.dtype.kind == "M" else "x"
+        return plot_curve(x, y, is_outlier, places, means, variances, (str(name), self._name))
+
+    def __repr__(self) -> str:
+        inputs, _, rows = self._data
+        return (
+            f"GPFit(rows={len(rows)}, inputs={inputs.shape[1]}, "
+            f"noise_var={self.noise_var:.3g}, outliers={len(self.outliers)})"
+        )
+
+    @functools.cached_property
+    @in_float64
+    def _held_out(self) -> np.ndarray:
+        inputs, y, rows = self._data
+        moments, gaps = np.empty((2, len(y))), np.isnan(y)
+        moments[:, rows] = self._posterior.held_out()
+        if gaps.any():
+            moments[:, gaps] = self._posterior.predict(inputs[gaps])
+        return np.array(self._in_units(inputs, *moments, noise=False))  # type: ignore[call-arg]
+
+    def _in_units(self, X: np.ndarray, means: Any, variances: Any, noise: bool) -> tuple[Any, Any]:
+        spread = self._units.spread
+        variances = spread**2 * np.maximum(variances, 0) + noise * self.noise_var
+        return prior_mean(self.mean, X) + spread * means, variances

@@ -1,0 +1,49 @@
+"""Pictures of a fitted function."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from postbayes.plot.series import add_legend, draw_band, draw_points, label_dates
+from postbayes.plot.style import COLORS
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+def plot_curve(
+    x: np.ndarray,
+    y: np.ndarray,
+    is_outlier: np.ndarray,
+    grid: np.ndarray,
+    means: np.ndarray,
+    variances: np.ndarray,
+    names: tuple[str, str],
+) -> Figure:
+    figure, axes = _figure(*names)
+    draw_band(axes, grid, means, np.sqrt(variances))
+    draw_points(axes, x, y, is_outlier, means)
+    label_dates(axes, x)
+    add_legend(figure)
+    return figure
+
+
+def plot_held_out(means: np.ndarray, y: np.ndarray, is_outlier: np.ndarray, name: str) -> Figure:
+    figure, axes = _figure("predicted from the other rows", name)
+    ends = means.min(), means.max()
+    axes.plot(ends, ends, color=COLORS["log_gamma"], linewidth=1.5, label="perfect", zorder=3)
+    draw_points(axes, means, y, is_outlier, means)
+    add_legend(figure)
+    return figure
+
+
+def _figure(x_name: str, y_name: str) -> tuple[Figure, Axes]:
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(figsize=(7, 3.8), layout="constrained")
+    axes.set_xlabel(x_name, parse_math=False)
+    axes.set_ylabel(y_name, parse_math=False)
+    return figure, axes
