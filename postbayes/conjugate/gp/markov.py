@@ -18,7 +18,7 @@ import numpy as np
 from postbayes.compilation import Program
 from postbayes.conjugate.gp.solver import JITTER, Fitness, Problem
 from postbayes.conjugate.gp.tiles import Tiles
-from postbayes.loops import SMALL, Recursion, matmul, outer
+from postbayes.loops import CHUNK_STEPS, SMALL, Recursion, matmul, outer
 
 STEP = 1e-4
 """Of the central differences, which cost less here than a compiled derivative would."""
@@ -40,39 +40,42 @@ class Markov:
         return MarkovPosterior(self, problem)
 
     def cost(self, problem: Problem) -> float:
-        rows = self.X[:, 0], 1 / problem.noise, problem.targets
-        precisions, squares = self.forward(_filter_for_cost, problem.numbers, *rows)
-        if not (precisions > 0).all():
-            raise np.linalg.LinAlgError
-        return (squares.sum() - np.log(precisions).sum()) / 2
+        return float(self._terms(problem, problem.numbers[None]).sum() / 2)
 
     def fitness(self, problem: Problem) -> Fitness:
-        def slope(change: Any) -> float:
-            return (self.cost(change(np.exp(STEP))) - self.cost(change(np.exp(-STEP)))) / (2 * STEP)
-
-        numbers, noise, targets = problem
-        axes = np.eye(len(numbers), dtype=bool)
-        slopes = [
-            slope(lambda by, at=axis: problem._replace(numbers=np.where(at, by * numbers, numbers)))
-            for axis in axes
-        ]
+        size = len(problem.numbers)
+        steps = STEP * np.vstack([np.zeros(size), np.eye(size), -np.eye(size)])
+        terms = self._terms(problem, problem.numbers * np.exp(steps))
+        costs = terms.sum(1) / 2
+        slopes = (costs[1 : size + 1] - costs[size + 1 :]) / (2 * STEP)
         # Scaling the kernel and the noise together has a slope in closed form.
-        rows = self.X[:, 0], 1 / noise, targets
-        precisions, squares = self.forward(_filter_for_cost, numbers, *rows)
-        cost = (squares.sum() - np.log(precisions).sum()) / 2
-        return Fitness(cost, np.array(slopes), (len(noise) - squares.sum()) / 2 - slopes[0])
+        return Fitness(costs[0], slopes, (len(self.X) - terms[0, 1]) / 2 - slopes[0])
+
+    def _terms(self, problem: Problem, settings: np.ndarray) -> np.ndarray:
+        """log det B⁻¹ and targetsᵀ·B·targets, for each row of kernel numbers in `settings`."""
+        x, terms = self.X[:, 0], []
+        # Short series are laid end to end, to share the cost of a call.
+        for numbers in np.array_split(
+            settings, min(len(settings), 1 + len(settings) * len(x) // CHUNK_STEPS)
+        ):
+            outputs = self.forward(_filter_for_cost, numbers, x, 1 / problem.noise, problem.targets)
+            precisions, squares = (part.reshape(len(numbers), -1) for part in outputs)
+            if not (precisions > 0).all():
+                raise np.linalg.LinAlgError
+            terms.append(np.stack([-np.log(precisions).sum(1), squares.sum(1)], 1))
+        return np.concatenate(terms)
 
     def forward(self, step: Any, numbers: np.ndarray, x: np.ndarray, *columns: np.ndarray) -> Any:
-        size = self._generators.output_shapes[1].size
+        """Run `step` along `x`, once for each row of `numbers`."""
+        size, numbers = self._generators.output_shapes[1].size, np.atleast_2d(numbers)
+        rows = [np.arange(len(x)) > 0, np.append(x[0], x[:-1]), x, *columns]
+        rows = [np.repeat(numbers, len(x), 0), *(np.tile(row, len(numbers)) for row in rows)]
         recursion = Recursion(step, size <= SMALL, _with_generators)
-        carry, rows = (
-            (np.zeros(size), np.zeros((size, size))),
-            (np.append(x[0], x[:-1]), x, columns),
-        )
-        return recursion.run((self._generators, numbers), carry, rows, 3 * size * (size + 2))[1]
+        carry = np.zeros(size), np.zeros((size, size))
+        return recursion.run(self._generators, carry, rows, 3 * size * (size + 2))[1]
 
     def smooth(self, numbers: np.ndarray, x: np.ndarray, precisions: Any, targets: Any) -> Any:
-        """The mean and variance of f at each of `x`, given the other rows. Gaps have precision 0."""
+        """The mean and variance of f at each of `x`, given the others. A gap has precision 0."""
         rows = jax.tree.map(np.flipud, self.forward(_filter, numbers, x, precisions, targets))
         size = rows[1].shape[1]
         carry = np.zeros(size), np.zeros((size, size))
@@ -127,9 +130,10 @@ class MarkovPosterior:
         return result
 
 
-def _with_generators(settings: Any, rows: Any) -> Any:
-    (generators, numbers), (before, x, columns) = settings, rows
-    return *jax.vmap(generators, (None, 0, 0))(numbers, before, x), *columns
+def _with_generators(generators: Program, rows: Any) -> Any:
+    numbers, is_continued, before, x, *columns = rows
+    transitions, p, q = jax.vmap(generators)(numbers, before, x)
+    return transitions * is_continued[:, None, None], p, q, *columns
 
 
 def _predict(carry: Any, transition: Any, p: Any, q: Any) -> tuple[Any, ...]:

@@ -72,7 +72,7 @@ class RobustGP:
     >>> fit = pb.RobustGP().fit(x, y)
     >>> mean, var = fit.predict([np.pi / 2])
     >>> fit.outliers, mean.round(1)
-    (array([15, 40]), array([1.]))
+    (array([15, 40]), array([0.9]))
     """
 
     kernel: Any = "auto"
@@ -140,7 +140,7 @@ class RobustGP:
             _cutoff=cutoff,
             _name=str(getattr(y, "name", None) or "y"),
         )
-        self._warn(fit, point, space)
+        self._warn(fit)
         return fit
 
     def _fitted(self, solver: Solver, space: Space, y: np.ndarray, residuals: np.ndarray) -> Any:
@@ -176,9 +176,9 @@ class RobustGP:
         tiles = Tiles(Tunable.of(kernel, is_default=_is_auto(self.kernel)), d, is_scalar=is_linear)
         if is_exact and not is_linear and n > MAX_ROWS:
             raise ValueError(
-                f"An exact GP with this kernel takes at most {MAX_ROWS:,} rows, not {n:,}: it would "
-                f"need {24 * n**2 / 1e9:,.1f} GB. Give inducing=200 or so. Or, with one input, use "
-                'kernel="auto" or one of tinygp.kernels.quasisep, which take linear time.'
+                f"An exact GP with this kernel takes at most {MAX_ROWS:,} rows, not {n:,}: it "
+                f"would need {24 * n**2 / 1e9:,.1f} GB. Give inducing=200 or so. Or, with one "
+                'input, use kernel="auto" or one of tinygp.kernels.quasisep, for linear time.'
             )
         if is_exact:
             return (Markov if is_linear else Dense)(tiles, X)
@@ -225,13 +225,13 @@ class RobustGP:
         starts = [[start[0], *(start[1:-1] + shift), noise] for shift in shifts for noise in noises]
         return Space(np.array(starts), lower, upper)
 
-    def _warn(self, fit: GPFit, point: np.ndarray, space: Space) -> None:
+    def _warn(self, fit: GPFit) -> None:
         if not _is_auto(self.weight):
             return
         if (share := len(fit.outliers) / len(fit._data[2])) > MANY_OUTLIERS:
             warn(
-                f"{share:.0%} of the rows are flagged as outliers. The kernel may be too smooth, or "
-                "the noise may vary with the inputs: look at fit.plot(), or transform y."
+                f"{share:.0%} of the rows are flagged as outliers. The kernel may be too smooth, "
+                "or the noise may vary with the inputs: look at fit.plot(), or transform y."
             )
 
 

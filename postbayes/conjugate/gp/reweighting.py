@@ -18,7 +18,11 @@ CUTOFFS = (2.0, 3.0, 4.0)
 """In sds. Outliers inflate the noise and hide in it, so the first rounds are strict."""
 
 LENIENT = 8.0
-"""The cut-off for data that are nearly free of noise, whose hard rows would be taken for outliers."""
+"""The cut-off for data nearly free of noise, whose hard rows would be taken for outliers."""
+
+NEARLY_EXACT = 0.05
+"""With a noise sd below this, the lenient fit need only predict better. Otherwise it must also be
+the likelier, since outliers that agree predict each other well."""
 
 LEAST_TRUST = 1e-8
 FARTHEST = 100.0
@@ -31,7 +35,7 @@ SETTLED = 0.01
 OUTLIER_SHARE, OUTLIER_SCALE = 0.02, 3.0
 """To compare fits, outliers are taken to be this common, and Cauchy with this scale."""
 
-MIN_NEIGHBORS, MAX_NEIGHBORS = 15, 61
+MIN_NEIGHBORS, MAX_NEIGHBORS = 25, 61
 MAX_REFERENCE_ROWS = 4000
 
 
@@ -75,7 +79,9 @@ class Reweighting:
             lenient = self._lenient(best)
             bar.update()
         errors = [np.abs(each.residuals)[np.abs(self.y) < 1e6].sum() for each in (best, lenient)]
-        return lenient if errors[1] < errors[0] else best
+        is_exact = best.point[-1] < 2 * np.log(NEARLY_EXACT)
+        is_likelier = is_exact or self._evidence(lenient) > self._evidence(best)
+        return lenient if errors[1] < errors[0] and is_likelier else best
 
     def problem(self, fit: Candidate) -> Problem:
         return problem_at(self.solver, fit.point, fit.trust, self._targets(fit.trust))
@@ -101,7 +107,10 @@ class Reweighting:
     def _swept(self, fit: Candidate, cutoff: float, count: int = SWEEPS) -> Candidate:
         for number in range(count):
             fit = self._judged(fit)
-            wanted = _trust(fit.surprises, cutoff, 8)
+            # A lenient cut-off lets rows back in, but gives those beyond it no more say: a run of
+            # outliers would otherwise draw the fit towards it, a little more at each sweep.
+            wanted = _trust(fit.surprises, min(cutoff, CUTOFFS[-1]), 8)
+            wanted[fit.surprises <= cutoff] = 1
             # Half way, or two neighbours that each condemn the other would take turns.
             is_settled = np.abs(wanted - fit.trust).max() < SETTLED
             is_last = is_settled or number == count - 1

@@ -58,7 +58,7 @@ class Sparse:
         return self.solve(problem).cost
 
     def fitness(self, problem: Problem) -> Fitness:
-        """The cost changes by tr(M dQ)/2 + Σ dKᵢᵢ/2Nᵢ, where M = B − ααᵀ − N⁻¹ and α = B·targets."""
+        """The cost changes by tr(M dQ)/2 + Σ dKᵢᵢ/2Nᵢ, with M = B − ααᵀ − N⁻¹, α = B·targets."""
         posterior, (numbers, noise, _) = self.solve(problem), problem
         V, (solved, diagonal) = posterior.V, posterior.inverse_parts()
         # V·B = A⁻¹·V·N⁻¹, with A = inner·innerᵀ.

@@ -42,7 +42,7 @@ class Tiles:
     def pull_back(
         self, numbers: np.ndarray, slopes: np.ndarray, a: np.ndarray, b: np.ndarray | None = None
     ) -> np.ndarray:
-        """The gradient of Σ slopes · k(a, b) in the parameters. With no `b`, `slopes` is symmetric."""
+        """The gradient of Σ slopes · k(a, b). With no `b`, `slopes` must be symmetric."""
         parts = []
         for rows, columns, first, second in _pairs(a, b):
             tile, given = np.zeros((TILE, TILE)), slopes[rows, columns]
