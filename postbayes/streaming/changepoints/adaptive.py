@@ -15,6 +15,7 @@ from postbayes.streaming.changepoints.segment import (
     Scored,
     Segment,
     columns_of,
+    larger,
     noise_sd,
     spread_sd,
     sum_runs,
@@ -93,13 +94,13 @@ class Adaptive(Segment):
         leads = (fade > 0) & is_best[None, None]
         known = sum_runs(_over_kinds(jnp.where(leads, share, 0)))[None, :, None]
         center = sum_runs(_over_kinds(jnp.where(leads, share * level, 0)))[None, :, None]
-        center = jnp.where(known > 0, center, first)
+        center = jnp.where(known > 0, center / larger(known, 0.5), first)
         background = 1 / (math.pi * BACKGROUND_SCALE * (1 + ((x - center) / BACKGROUND_SCALE) ** 2))
 
         residual, spread = x - level, level_var + noise_var
-        dof = jnp.maximum(PRIOR_COUNT * fade + count, 1e-3)
-        floor = jnp.maximum(floor_share * wander, least) ** 2
-        width = spread * jnp.maximum(PRIOR_COUNT * fade + squares, dof * floor)
+        dof = larger(PRIOR_COUNT * fade + count, 1e-3)
+        floor = larger(floor_share * wander, least) ** 2
+        width = spread * larger(PRIOR_COUNT * fade + squares, dof * floor)
         # Student's t, with exp(−1/4ν) for the ratio of gamma functions.
         exponent = -0.25 / dof - (dof + 1) / 2 * quick_log(1 + residual**2 / width)
         inlier = (1 - OUTLIER_SHARE) * jnp.exp(exponent) * jnp.sqrt(dof / (2 * math.pi * width))
@@ -115,11 +116,11 @@ class Adaptive(Segment):
             level_var - gain * level_var**2,
             cross - gain * level_var * cross,
             trend_var - gain * cross**2,
-            jnp.where(is_seen, jnp.maximum(PRIOR_DECAY * fade, 1e-30), fade),
+            jnp.where(is_seen, larger(PRIOR_DECAY * fade, 1e-30), fade),
             count + weight,
             squares + gain * residual**2,
             # Kept above 0, since arithmetic on subnormal numbers is slow and 0 is for ever.
-            jnp.maximum(joint / total, 1e-30),
+            larger(joint / total, 1e-30),
         )
         opened = (x, 0, noise_var, 0, slope_var, is_seen, 0, 0, 1 / len(NOISE_VAR))
         parts = tuple(jnp.where(is_open, *pair) for pair in zip(updated, opened, strict=True))

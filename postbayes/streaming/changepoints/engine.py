@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from postbayes.streaming.changepoints.segment import max_runs, sum_runs
+from postbayes.streaming.changepoints.segment import larger, max_runs, sum_runs
 
 FORMAT_VERSION = 1
 """The fields of `ChangepointState`, and each segment's tables in it, are a stored format."""
@@ -111,9 +111,9 @@ def advance(
     time, slots = state.time, jnp.arange(len(state.starts))
     is_seen, lowest = ~jnp.isnan(y).all(), -(float(jnp.finfo(y.dtype).max) ** 0.9)
     before = jnp.where(state.starts >= 0, state.log_probabilities, -jnp.inf)
-    is_first = max_runs(state.starts) < 0
+    is_first = max_runs(before) == -jnp.inf
     is_new = is_seen & (slots == _first(before == -max_runs(-before)))
-    is_best = ~is_first & (slots == _first(before == max_runs(before)))
+    is_best = ~is_first & (before == max_runs(before))
     is_empty = is_new | (state.starts < 0)
     scored = settings.segment._advance(state.scales, state.statistics, y, is_empty, is_best)
 
@@ -122,7 +122,7 @@ def advance(
     prior = jnp.where(is_new, opening, before + jnp.log1p(-settings.hazard))
     # Relative to the best, or a huge score that all runs share would round the prior away.
     scores = jnp.where((starts >= 0) & (scored.log_scores > lowest), scored.log_scores, lowest)
-    joint = jnp.maximum(prior + (scores - max_runs(scores)), lowest)
+    joint = larger(prior + (scores - max_runs(scores)), lowest)
     relative = joint - max_runs(joint)
     masses = jnp.where(starts >= 0, jnp.exp(relative), 0)
     total = jnp.maximum(sum_runs(masses), 1)

@@ -72,8 +72,16 @@ def sum_runs(values: jax.Array) -> jax.Array:
     return _halved(jnp.add, values).sum(-1)
 
 
+def larger(a: Any, b: Any) -> jax.Array:
+    """`maximum` without its care for NaN, which makes it several times slower."""
+    a, b = jnp.broadcast_arrays(a, jnp.asarray(b, a.dtype))
+    return jax.lax.select(a > b, a, b)
+
+
 def max_runs(values: jax.Array) -> jax.Array:
-    return _halved(jnp.maximum, values).max(-1)
+    values = jax.lax.stop_gradient(values)
+    least = -np.inf if values.dtype.kind == "f" else np.iinfo(values.dtype).min
+    return jax.lax.reduce(_halved(larger, values), np.array(least, values.dtype), larger, (0,))
 
 
 def _halved(combine: Any, values: jax.Array) -> jax.Array:
