@@ -21,6 +21,9 @@ parts:
       - file: book/state_of_the_art/09_robust_and_conjugate
       - file: book/state_of_the_art/10_counts_and_lattices
       - file: book/state_of_the_art/11_simulators
+      - file: book/state_of_the_art/12_gaussian_processes
+      - file: book/state_of_the_art/13_changepoints
+      - file: book/state_of_the_art/14_tracking
   - caption: Reference
     chapters:
       - file: book/reference/your_own_model

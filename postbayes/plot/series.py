@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 DEFAULT_PANELS = 6
 MAX_PANELS = 24
 
-REACH = 3
+REACH = 1
 """An outlier further than this many times the other values' range is drawn at the panel's edge."""
 
 FAINTEST = 1e-4

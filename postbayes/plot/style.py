@@ -24,6 +24,8 @@ COLORS: Mapping[str, str] = MappingProxyType(
         "kernel_stein": "#5D175D",
         "energy": "#A28BFF",
         "abc": "#B9A25D",
+        "weighted": "#5D17B9",
+        "gate": "#FF748B",
     }
 )
 

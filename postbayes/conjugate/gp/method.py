@@ -17,7 +17,7 @@ from postbayes.conjugate.gp.published import Published, weigh
 from postbayes.conjugate.gp.result import GPFit, Units, prior_mean
 from postbayes.conjugate.gp.reweighting import Reweighting
 from postbayes.conjugate.gp.search import Space, first_fit, problem_at
-from postbayes.conjugate.gp.solver import Solver
+from postbayes.conjugate.gp.solver import Solver, threads_for
 from postbayes.conjugate.gp.sparse import Sparse, spread_points
 from postbayes.conjugate.gp.tiles import Tiles
 from postbayes.inputs import check_count, check_positive, check_result_size, in_float64, warn
@@ -116,10 +116,11 @@ class RobustGP:
         with np.errstate(over="ignore"):
             scaled = np.clip(residuals / units.spread, -FARTHEST, FARTHEST)
         space = self._space(solver, units.spread)
+        side = 0 if isinstance(solver, Markov) else len(rows)
         try:
-            with progress.shown(self.progress):
+            with progress.shown(self.progress), threads_for(side):
                 point, problem, trust, cutoff = self._fitted(solver, space, scaled, residuals)
-            posterior = solver.solve(problem)
+                posterior = solver.solve(problem)
         except np.linalg.LinAlgError:
             raise ValueError(
                 "The kernel's matrix is not positive definite. tinygp's Matérn kernels take the L1 "
@@ -173,7 +174,9 @@ class RobustGP:
         else:
             kernel = as_tinygp(self.kernel, d)
         is_linear = is_linear_time(kernel)
-        tiles = Tiles(Tunable.of(kernel, is_default=_is_auto(self.kernel)), d, is_scalar=is_linear)
+        tiles = Tiles(
+            Tunable.of(kernel, is_default=_is_auto(self.kernel)), X.shape, is_scalar=is_linear
+        )
         if is_exact and not is_linear and n > MAX_ROWS:
             raise ValueError(
                 f"An exact GP with this kernel takes at most {MAX_ROWS:,} rows, not {n:,}: it "

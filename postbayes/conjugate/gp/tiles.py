@@ -15,28 +15,29 @@ from postbayes.compilation import Program
 if TYPE_CHECKING:
     from postbayes.conjugate.gp.covariance import Tunable
 
-TILE = 256
-"""A tile and its temporaries fit in the processor's cache."""
+SIDE, SMALL_SIDE = 256, 64
+"""A tile and its temporaries fit in the processor's cache. Few rows would waste most of it."""
 
 
 class Tiles:
     """`numbers` is as `Tunable.numbers` gives it. Inputs are shaped (rows, inputs)."""
 
-    def __init__(self, tunable: Tunable, num_inputs: int, *, is_scalar: bool) -> None:
+    def __init__(self, tunable: Tunable, shape: tuple[int, ...], *, is_scalar: bool) -> None:
+        self.side, num_inputs = SIDE if shape[0] > 2 * SMALL_SIDE else SMALL_SIDE, shape[1]
         self.tunable, self._is_scalar = tunable, is_scalar
-        self._examples = np.ones(tunable.size), *[np.zeros((TILE, num_inputs))] * 2
+        self._examples = np.ones(tunable.size), *[np.zeros((self.side, num_inputs))] * 2
 
     def matrix(self, numbers: np.ndarray, a: np.ndarray, b: np.ndarray | None = None) -> np.ndarray:
         """k(a, b). With no `b`, only the lower triangle of k(a, a) is sure to be filled."""
         result = np.zeros((len(a), len(a if b is None else b)))
-        for rows, columns, first, second in _pairs(a, b):
+        for rows, columns, first, second in self._pairs(a, b):
             target = result[rows, columns]
             tile = np.asarray(_call(self._matrix, numbers, first, second))
             target[...] = tile[: len(target), : target.shape[1]]
         return result
 
     def diagonal(self, numbers: np.ndarray, a: np.ndarray) -> np.ndarray:
-        parts = [np.asarray(_call(self._diagonal, numbers, tile)) for _, tile in _cut(a)]
+        parts = [np.asarray(_call(self._diagonal, numbers, tile)) for _, tile in self._cut(a)]
         return np.concatenate(parts)[: len(a)]
 
     def pull_back(
@@ -44,17 +45,34 @@ class Tiles:
     ) -> np.ndarray:
         """The gradient of Σ slopes · k(a, b). With no `b`, `slopes` must be symmetric."""
         parts = []
-        for rows, columns, first, second in _pairs(a, b):
-            tile, given = np.zeros((TILE, TILE)), slopes[rows, columns]
+        for rows, columns, first, second in self._pairs(a, b):
+            tile, given = np.zeros((self.side, self.side)), slopes[rows, columns]
             tile[: len(given), : given.shape[1]] = given
             count = 2 if b is None and rows != columns else 1
             parts.append(count * np.asarray(_call(self._gradient, tile, numbers, first, second)))
         return numbers * np.sum(parts, 0)
 
     def pull_back_diagonal(self, numbers: np.ndarray, slopes: Any, a: np.ndarray) -> np.ndarray:
-        padded = np.append(slopes, np.zeros(-len(a) % TILE))
-        parts = [_call(self._diagonal_gradient, padded[at], numbers, tile) for at, tile in _cut(a)]
+        padded = np.append(slopes, np.zeros(-len(a) % self.side))
+        parts = [
+            _call(self._diagonal_gradient, padded[at], numbers, tile) for at, tile in self._cut(a)
+        ]
         return numbers * np.sum(parts, 0)
+
+    def _cut(self, points: np.ndarray) -> list[tuple[slice, np.ndarray]]:
+        """The last tile is filled with copies of a real point, at which the kernel is defined."""
+        padded = np.concatenate([points, np.repeat(points[:1], -len(points) % self.side, 0)])
+        return [
+            (at := slice(i, i + self.side), padded[at]) for i in range(0, len(points), self.side)
+        ]
+
+    def _pairs(
+        self, a: np.ndarray, b: np.ndarray | None
+    ) -> Iterator[tuple[slice, slice, Any, Any]]:
+        others = self._cut(a if b is None else b)
+        for number, (rows, first) in enumerate(self._cut(a)):
+            for columns, second in others[: number + 1] if b is None else others:
+                yield rows, columns, first, second
 
     def _evaluate(self, numbers: jax.Array, *tiles: jax.Array) -> jax.Array:
         points = [tile[:, 0] if self._is_scalar else tile for tile in tiles]
@@ -74,11 +92,13 @@ class Tiles:
     @functools.cached_property
     def _gradient(self) -> Program:
         gradient = jax.grad(self._weighted_sum, 1)
-        return Program.trace(gradient, np.zeros((TILE, TILE)), *self._examples)
+        return Program.trace(gradient, np.zeros((self.side, self.side)), *self._examples)
 
     @functools.cached_property
     def _diagonal_gradient(self) -> Program:
-        return Program.trace(jax.grad(self._weighted_sum, 1), np.zeros(TILE), *self._examples[:2])
+        return Program.trace(
+            jax.grad(self._weighted_sum, 1), np.zeros(self.side), *self._examples[:2]
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: v for name, v in vars(self).items() if not isinstance(v, Program)}
@@ -87,16 +107,3 @@ class Tiles:
 @jax.jit
 def _call(program: Program, *arguments: Any) -> Any:
     return program(*arguments)
-
-
-def _cut(points: np.ndarray) -> list[tuple[slice, np.ndarray]]:
-    """The last tile is filled with copies of a real point, at which the kernel is defined."""
-    padded = np.concatenate([points, np.repeat(points[:1], -len(points) % TILE, 0)])
-    return [(at := slice(i, i + TILE), padded[at]) for i in range(0, len(points), TILE)]
-
-
-def _pairs(a: np.ndarray, b: np.ndarray | None) -> Iterator[tuple[slice, slice, Any, Any]]:
-    others = _cut(a if b is None else b)
-    for number, (rows, first) in enumerate(_cut(a)):
-        for columns, second in others[: number + 1] if b is None else others:
-            yield rows, columns, first, second

@@ -45,7 +45,7 @@ class ChangepointDetector(Pytree):
     It keeps a posterior over the length of the current segment (Adams and MacKay, 2007), in
     constant time and memory a step. The default segment model needs no tuning, in any units: each
     run may be a level, a trend or a wandering level, with its own noise, and no single reading can
-    force a change. It has no model of seasons, and strongly autocorrelated noise gives it false
+    force a change. It has no model of seasons, and correlated or skewed noise gives it a few false
     changes.
 
     Parameters
