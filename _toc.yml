@@ -29,6 +29,7 @@ parts:
       - file: book/reference/your_own_model
       - file: book/reference/api
       - file: book/reference/defaults
+      - file: book/reference/series_defaults
       - file: book/reference/notation
       - file: book/reference/benchmarks
       - file: book/reference/data

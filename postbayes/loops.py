@@ -48,7 +48,8 @@ def quick_log(x: jax.Array) -> jax.Array:
     k = jax.lax.bitcast_convert_type(biased | (1075 << 52), jnp.float64) - (2.0**52 + 1023)
     z = (m - 1) / (m + 1)
     # In pairs, since one long chain of products would leave the processor waiting.
-    terms, power = [2 / odd for odd in range(1, 20, 2)], z * z
+    terms: list[Any] = [2 / odd for odd in range(1, 20, 2)]
+    power = z * z
     while len(terms) > 1:
         pairs = [low + power * high for low, high in zip(terms[::2], terms[1::2], strict=False)]
         terms, power = pairs + terms[2 * len(pairs) :], power * power
@@ -111,7 +112,7 @@ class Recursion(NamedTuple):
     ) -> Iterator[tuple[int, Any, Any]]:
         """Each chunk's first row, the carry after it, and its outputs."""
         size, length = int(np.clip(CHUNK_VALUES // width, 1, CHUNK_STEPS)), _length(rows)
-        settings, carry = jax.device_put((settings, jax.tree.map(np.asarray, carry)))
+        settings, carry = jax.device_put((settings, jax.tree.map(np.array, carry)))
 
         def launched(carry: Any) -> Iterator[tuple[int, int, Any, Any]]:
             for start in range(0, length, size):

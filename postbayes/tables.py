@@ -52,7 +52,7 @@ def read_array(name: str, data: Any, *, gaps: bool) -> np.ndarray:
     """A float64 copy of `data`, which may hold NaN only if it can have `gaps`."""
     array = read_numbers([data] if np.isscalar(data) or _is_gap(data) else data)
     if array is None:
-        kinds = getattr(data, "dtypes", None)
+        kinds: Any = getattr(data, "dtypes", None)
         others = (
             [c for c, kind in kinds.items() if kind.kind not in "fiub"] if np.ndim(kinds) else []
         )
@@ -79,3 +79,13 @@ def read_rows(name: str, data: Any, *, gaps: bool) -> np.ndarray:
     if array.ndim > 2:
         raise ValueError(f"`{name}` must have shape (rows,) or (rows, columns); got {array.shape}.")
     return array.reshape(len(array), -1)
+
+
+def rounding_variance(values: np.ndarray) -> float:
+    """The noise that rounding adds, if most values are tied on a grid, and otherwise 0."""
+    levels, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    if len(levels) < 2 or len(levels) > counts.sum() / 2:
+        return 0.0
+    closest = np.argmin(steps := np.diff(levels))
+    is_grid = counts[closest : closest + 2].min() > 1 and steps[closest] < 1e150
+    return float(steps[closest] ** 2 / 12) if is_grid else 0.0

@@ -247,3 +247,16 @@ def test_refusals():
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_bursts_peaks_and_ties():
+    rng, x = np.random.default_rng(1), np.linspace(0, 6, 100)
+    waves = np.sin(np.tile(x, 2)) + 0.1 * rng.normal(size=200)
+    assert_allclose(GP.fit(np.append(x, x + 1e6), waves).predict([1.57])[0], 1, atol=0.1)
+    peak = 5 * np.exp(-((x - 3) ** 2) / 0.05) + 0.05 * rng.normal(size=100)
+    assert_allclose(pb.RobustGP(weight=None).fit(x, peak).predict([3])[0], 5, atol=0.2)
+    with pytest.warns(pb.PostBayesWarning, match="10 neighbouring rows"):
+        GP.fit(x, waves[:100] + 9 * (abs(np.arange(100) - 49.5) < 5))
+    rounded = GP.fit(x, np.round(20 + 0.3 * rng.normal(size=100)))
+    assert 0.05 < rounded.noise_var < 0.2
+    assert rounded.outliers.size == 0

@@ -263,3 +263,9 @@ def test_refusals_leave_the_state_usable():
 @given(st.floats(1e-300, 1e300) | st.floats(0.5, 2))
 def test_the_quick_logarithm(x):
     assert_allclose(jax.jit(quick_log)(x), np.log(x), rtol=1e-15)
+
+
+def test_a_column_with_no_noise_hides_no_change():
+    y = noise(400) + 3 * (np.arange(400) >= 200)
+    for quiet in (np.ones(400), np.arange(400), np.arange(400) == 70):
+        assert changes.is_exact(DEFAULT.fit(np.c_[y, quiet]).changepoints, [200], 2)

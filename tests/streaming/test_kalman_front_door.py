@@ -156,3 +156,20 @@ def test_a_rejected_step_leaves_the_state_usable():
         with pytest.raises(ValueError, match=message):
             kf.step(bad_state, y)
     assert_array_equal(kf.step(state, [2, 3])[0].mean, expected.mean)
+
+
+def test_a_jitted_step_in_float32_does_not_spoil_the_filter():
+    kf = level()
+    with jax.enable_x64(False):
+        state, _ = jax.jit(kf.step)(kf.init(), 1.0)
+        assert_allclose(kf.filter([1.0]).means[0], state.mean, rtol=1e-6)
+
+
+def test_a_lost_track_warns_and_rounding_does_not_collapse_the_noise():
+    rng = np.random.default_rng(0)
+    with pytest.warns(pb.PostBayesWarning, match="lost the track"):
+        level().filter(np.cumsum(20 * rng.normal(size=300)))
+    y = np.round(20 + 0.3 * rng.normal(size=300))
+    fitted = level(initial_cov=1e4).fit(y)
+    assert_allclose(fitted.noise_cov, y.var(), rtol=0.3)
+    assert fitted.filter(y).outliers.size == 0

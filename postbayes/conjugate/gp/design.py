@@ -34,6 +34,8 @@ class Design:
             if missing := [each for each in self.names if each not in X.columns]:
                 raise ValueError(f"`{name}` lacks the column {missing[0]!r}.")
             X = X[list(self.names)]
+        if self.origins != (None,) * len(self.origins) and np.asarray(X).dtype.kind == "U":
+            raise ValueError(f"`{name}` holds text. Make it dates with pandas.to_datetime.")
         if (columns := _columns(X)) is None:
             columns = list(read_rows(name, X, gaps=False).T)
         if len(columns) != len(self.origins):

@@ -21,7 +21,7 @@ from postbayes.conjugate.gp.solver import Solver, threads_for
 from postbayes.conjugate.gp.sparse import Sparse, spread_points
 from postbayes.conjugate.gp.tiles import Tiles
 from postbayes.inputs import check_count, check_positive, check_result_size, in_float64, warn
-from postbayes.tables import Labels, read_array
+from postbayes.tables import Labels, read_array, rounding_variance
 
 # Logs, in units of the spread of y. A given kernel's numbers move by factors up to e^REACH.
 AMPLITUDE_BOUNDS, NOISE_BOUNDS, REACH = (-10.0, 12.0), (-14.0, 8.0), 8.0
@@ -31,7 +31,7 @@ FARTHEST = 1e50
 """In spreads of y. Beyond it, squares would overflow."""
 
 MIN_ROWS = 3
-MANY_OUTLIERS = 0.25
+MANY_OUTLIERS, LONG_RUN = 0.25, 10
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -40,7 +40,8 @@ class RobustGP:
 
     Row i has noise :math:`\sigma^2/w_i^2`. By default a row's weight falls once it lies over four
     sds from what the other rows predict, and the hyperparameters are fitted under those weights. On
-    clean data that is the ordinary GP. A long run of outliers that agree is taken for signal.
+    most clean data that is the ordinary GP. But a long run of outliers that agree may be taken for
+    signal, and a narrow peak on a flat curve for outliers.
 
     Parameters
     ----------
@@ -54,7 +55,8 @@ class RobustGP:
         The prior mean: by default the median of y. A function takes the inputs as a matrix.
     weight : "auto", None or callable
         None is the ordinary GP. ``pb.weights.IMQ(c)``, or any function of y − mean into [0, 1],
-        is the published RCGP (Altamirano et al., 2024), fitted by leave-one-out.
+        is the published RCGP (Altamirano et al., 2024), fitted by leave-one-out. That sum scores
+        the outliers too, so a gross one still spoils the hyperparameters: fix them if you can.
     optimize : bool
         Whether to fit the kernel's numbers, from where they stand, and a factor on the whole.
     inducing : None, int or array_like
@@ -115,7 +117,7 @@ class RobustGP:
         units = Units(mean, self._spread(solver, residuals))
         with np.errstate(over="ignore"):
             scaled = np.clip(residuals / units.spread, -FARTHEST, FARTHEST)
-        space = self._space(solver, units.spread)
+        space = self._space(solver, units.spread, scaled, rounding_variance(values))
         side = 0 if isinstance(solver, Markov) else len(rows)
         try:
             with progress.shown(self.progress), threads_for(side):
@@ -169,6 +171,8 @@ class RobustGP:
 
         (n, d), is_exact = X.shape, self.inducing is None
         if _is_auto(self.kernel):
+            if np.abs(X).max() > 1e100:
+                raise ValueError(f"`X` holds {X.flat[np.abs(X).argmax()]}, which is too large.")
             sds = np.where(np.ptp(X, axis=0) > 0, X.std(0), np.maximum(np.abs(X[0]), 1))
             kernel = default_kernel(math.sqrt(d) * sds, is_exact=is_exact)
         else:
@@ -202,7 +206,7 @@ class RobustGP:
             return math.hypot(spread, center)
         return float(np.quantile(sizes, 0.5, method="lower")) if len(sizes) > 1 else 1.0
 
-    def _space(self, solver: Solver, spread: float) -> Space:
+    def _space(self, solver: Solver, spread: float, y: np.ndarray, least_noise: float) -> Space:
         tunable, n = solver.tiles.tunable, len(solver.X)
         start = np.zeros(tunable.size + 1)
         start[0] = -2 * math.log(spread)
@@ -219,14 +223,26 @@ class RobustGP:
         if _is_auto(self.kernel):
             # Down to a few rows' spacing, since a long series has many wiggles.
             finest = math.log(max(n / 5, 5)) / solver.X.shape[1]
+            if solver.X.shape[1] == 1 and (gaps := np.diff(solver.X[:, 0])).any():
+                # Rows that come in bursts are closer than their number suggests.
+                finest = max(finest, math.log(solver.X.std() / (2 * np.median(gaps[gaps > 0]))))
             shifts, lower[1:-1] = -np.arange(0, finest, 0.8), -max(4, finest + 2)
         noises: Any = FIRST_NOISES
         lower[-1], upper[-1] = NOISE_BOUNDS
+        if least_noise:  # Ties among rounded values would draw the noise to 0.
+            lower[-1] = np.clip(math.log(least_noise) - 2 * math.log(spread), *NOISE_BOUNDS)
         if not _is_auto(self.noise_var):
             noises = [math.log(self.noise_var) - 2 * math.log(spread)]
             lower[-1] = upper[-1] = noises[0]
-        starts = [[start[0], *(start[1:-1] + shift), noise] for shift in shifts for noise in noises]
-        return Space(np.array(starts), lower, upper)
+        # A narrow peak is far taller than the robust spread, so try the ordinary one too.
+        tall = math.log(max(float(np.mean(y**2)), 1))
+        starts = [
+            [start[0] + height, *(start[1:-1] + shift), noise]
+            for height in (0, tall)[: 1 + (tall > 1)]
+            for shift in shifts
+            for noise in noises
+        ]
+        return Space(np.unique(np.clip(starts, lower, upper), axis=0), lower, upper)
 
     def _warn(self, fit: GPFit) -> None:
         if not _is_auto(self.weight):
@@ -236,6 +252,15 @@ class RobustGP:
                 f"{share:.0%} of the rows are flagged as outliers. The kernel may be too smooth, "
                 "or the noise may vary with the inputs: look at fit.plot(), or transform y."
             )
+        elif fit._data[0].shape[1] == 1 and share:
+            edges = np.flatnonzero(
+                np.diff(np.isin(fit._data[2], fit.outliers), prepend=0, append=0)
+            )
+            if (longest := np.max(edges[1::2] - edges[::2])) >= LONG_RUN:
+                warn(
+                    f"{longest} neighbouring rows are all flagged as outliers. If they are a real "
+                    "feature, such as a narrow peak, use weight=None: look at fit.plot()."
+                )
 
 
 def _is_auto(value: Any) -> bool:

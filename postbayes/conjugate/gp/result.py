@@ -100,7 +100,7 @@ class GPFit:
     def predict(self, X: Any, *, noise: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """The mean and variance of f at each row of `X`. With `noise`, of a clean observation."""
         inputs = self._design.encode("X", X)
-        return self._in_units(inputs, *self._posterior.predict(inputs), noise)
+        return self._in_units(inputs, self._posterior.predict(inputs), noise)
 
     def leave_one_out(self, *, noise: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """`predict` at each training row, from the other rows with their weights as they are."""
@@ -148,7 +148,7 @@ class GPFit:
         if inputs.shape[1] > 1:
             return plot_held_out(self._held_out[0], y, is_outlier, self._name)
         grid = np.linspace(inputs.min(0), inputs.max(0), int(np.clip(len(y), 400, 4000)))
-        means, variances = self._in_units(grid, *self._posterior.predict(grid), noise=False)
+        means, variances = self._in_units(grid, self._posterior.predict(grid), noise=False)
         x, places = (design.decode(part[:, 0], 0) for part in (inputs, grid))
         name = design.names[0] if design.names else "date" if x.dtype.kind == "M" else "x"
         return plot_curve(x, y, is_outlier, places, means, variances, (str(name), self._name))
@@ -168,9 +168,9 @@ class GPFit:
         moments[:, rows] = self._posterior.held_out()
         if gaps.any():
             moments[:, gaps] = self._posterior.predict(inputs[gaps])
-        return np.array(self._in_units(inputs, *moments, noise=False))  # type: ignore[call-arg]
+        return np.array(self._in_units(inputs, moments, noise=False))
 
-    def _in_units(self, X: np.ndarray, means: Any, variances: Any, noise: bool) -> tuple[Any, Any]:
-        spread = self._units.spread
+    def _in_units(self, X: np.ndarray, moments: Any, noise: bool) -> tuple[Any, Any]:
+        (means, variances), spread = moments, self._units.spread
         variances = spread**2 * np.maximum(variances, 0) + noise * self.noise_var
         return prior_mean(self.mean, X) + spread * means, variances

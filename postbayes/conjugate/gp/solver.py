@@ -41,8 +41,11 @@ class Posterior(Protocol):
 
 
 class Solver(Protocol):
-    X: np.ndarray
-    tiles: Any
+    @property
+    def X(self) -> np.ndarray: ...
+
+    @property
+    def tiles(self) -> Any: ...
 
     def on(self, rows: np.ndarray) -> Solver:
         """For some of the rows, in their order."""

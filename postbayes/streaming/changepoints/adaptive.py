@@ -48,6 +48,10 @@ WANDER_SHARE = 0.2
 LEAST_SD = 1e-3
 """Relative to the noise in the warm-up, the least sd that a run may have."""
 
+QUIET = 0.5
+"""The least sd of a column with next to no noise, if there are others. An old run would otherwise
+predict it so much better than a new one that no change elsewhere could show."""
+
 REPLACED, NUM_TRIALS = 0.02, 4
 """After a constant warm-up the unit is the first departure from it. If one of the first few is
 this much smaller, the unit was a glitch, and is replaced."""
@@ -72,7 +76,12 @@ class Adaptive(Segment):
         return tuple(statistics)
 
     def _scales(self, warmup: np.ndarray) -> np.ndarray:
-        return np.array([_column_scales(column) for column in columns_of(warmup)]).T
+        columns = columns_of(warmup)
+        scales = np.array([_column_scales(column) for column in columns]).T
+        for scale, column in zip(scales.T, columns, strict=True) if len(columns) > 1 else ():
+            if len(column) < 3 or _curvature(column, 1) <= QUIET * scale[1] / 2:
+                scale[3] = max(scale[3], QUIET)
+        return scales
 
     def _advance(
         self, scales: jax.Array, statistics: Any, y: jax.Array, is_new: Any, is_best: Any
@@ -122,7 +131,7 @@ class Adaptive(Segment):
             # Kept above 0, since arithmetic on subnormal numbers is slow and 0 is for ever.
             larger(joint / total, 1e-30),
         )
-        opened = (x, 0, noise_var, 0, slope_var, is_seen, 0, 0, 1 / len(NOISE_VAR))
+        opened: Any = (x, 0, noise_var, 0, slope_var, is_seen, 0, 0, 1 / len(NOISE_VAR))
         parts = tuple(jnp.where(is_open, *pair) for pair in zip(updated, opened, strict=True))
         statistics = parts if isinstance(statistics, tuple) else jnp.stack(parts)
 

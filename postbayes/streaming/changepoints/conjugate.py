@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -84,8 +83,13 @@ def _check_option(name: str, value: Any, *, is_positive: bool = True) -> None:
         return
     if is_positive:
         check_positive(name, value)
-    elif not (is_traced(value) or (isinstance(value, numbers.Real) and math.isfinite(value))):
+    elif not (is_traced(value) or _is_number(value)):
         raise ValueError(f'`{name}` must be "auto" or one finite number; got {value!r}.')
+
+
+def _is_number(value: Any) -> bool:
+    array = np.asarray(value)
+    return array.ndim == 0 and array.dtype.kind in "fiu" and bool(np.isfinite(array))
 
 
 def _given(value: Any, default: Any) -> Any:

@@ -46,7 +46,7 @@ class ChangepointDetector(Pytree):
     constant time and memory a step. The default segment model needs no tuning, in any units: each
     run may be a level, a trend or a wandering level, with its own noise, and no single reading can
     force a change. It has no model of seasons, and correlated or skewed noise gives it a few false
-    changes.
+    changes. A change restarts every column, so a small one in one column of ten is often missed.
 
     Parameters
     ----------
@@ -94,6 +94,10 @@ class ChangepointDetector(Pytree):
         values, labels = read_rows("y", y, gaps=True), Labels.of(y)
         labels.check_order("y")
         self._segment._check("y", values)
+        if len(values) == 1 < values.shape[1]:
+            raise ValueError(f"`y` has shape {values.shape}. Time runs down the rows.")
+        if hasattr(warmup, "columns") and hasattr(y, "columns") and set(warmup) == set(y):
+            warmup = warmup[y.columns]
         first = self._first_state("y", values) if warmup is None else self.init(warmup)
         if (count := first.scales.shape[1]) != values.shape[1]:
             raise ValueError(f"`warmup` has {count} columns, and `y` has {values.shape[1]}.")
@@ -118,6 +122,8 @@ class ChangepointDetector(Pytree):
         """
         if has_tracer(warmup):
             raise ValueError("`init` cannot be traced. Call it first, and transform `step`.")
+        if np.isscalar(warmup):
+            raise ValueError(f"`warmup` is a stretch of readings, such as y[:100]; got {warmup!r}.")
         values = read_rows("warmup", warmup, gaps=True)
         self._segment._check("warmup", values)
         return self._first_state("warmup", values)
@@ -126,7 +132,8 @@ class ChangepointDetector(Pytree):
         """Take one reading, with a number for each column. Returns the new state and a report.
 
         `state` is not changed, so it can be used again if a call is refused. Under ``jit``,
-        ``vmap`` or ``scan`` the step is pure, and checks only shapes.
+        ``vmap`` or ``scan`` the step is pure, and checks only shapes. It then works in float32,
+        which loses the noise on a large offset, unless JAX's ``jax_enable_x64`` is set.
         """
         count = (np.shape(getattr(state, "scales", 0)) or (1,))[-1]
         shapes = self._shapes(count)

@@ -125,7 +125,7 @@ class ScoreMatched(Segment):
             functions = self._cache["programs", shape]
         precision = prior.root.T @ prior.root
         start = np.vstack([precision, precision @ prior.mean])
-        return _Engine(*functions, start, predictive, np.zeros(shape))
+        return _Engine(functions[0], functions[1], start, predictive, np.zeros(shape))
 
     def _reading(self, box: Box, y: jax.Array) -> jax.Array:
         """What a reading adds to the precision P, and below it to Pμ."""

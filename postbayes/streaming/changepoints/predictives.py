@@ -76,7 +76,7 @@ class NormalMean(NamedTuple):
     cov: Any
 
     def __call__(self, runs: Runs, after: Any, y: Any, terms: Any, scale: Any) -> jax.Array:
-        def of_run(mean: jax.Array, root: jax.Array) -> jax.Array:
+        def of_run(mean: jax.Array, root: jax.Array) -> Any:
             spread = solve_triangular(root, self.slopes[:, :-1].T, lower=True)
             center, cov = self.slopes @ jnp.append(mean, 1), self.cov + spread.T @ spread
             return jax.scipy.stats.multivariate_normal.logpdf(y.ravel(), center, cov)

@@ -80,8 +80,8 @@ class ChangepointFit:
     def alarms(self) -> pd.DataFrame:
         """What `step` would have announced, in the columns of `events`.
 
-        An alarm waits until a change is 99% sure, and cannot be taken back. So it comes later than
-        ``detected`` in `events`, and the two tables may list different changes.
+        An alarm waits until *some* change is 99% sure, and cannot be taken back. So it comes later
+        than ``detected`` in `events`, and the two tables may list different changes.
         """
         times = np.flatnonzero(self._info.is_alarm)
         return self._table(self._info.start[times], times, times)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from postbayes.compilation import Program
-from postbayes.inputs import check_count, in_float64
+from postbayes.inputs import check_count
 from postbayes.loops import SMALL
 from postbayes.pytree import STATIC, Pytree
 from postbayes.streaming.kalman.engine import Settings
@@ -35,7 +35,6 @@ class Configuration(Pytree):
     distance: str = "innovation"
     patience: int | None = field(default=8, metadata=STATIC)
 
-    @in_float64
     def __post_init__(self) -> None:
         for name in (*PARTS, "initial_mean", "initial_cov"):
             object.__setattr__(self, name, as_part(name, getattr(self, name)))
@@ -133,4 +132,5 @@ def _one_weight(rule: Any, length: jax.Array) -> jax.Array:
 
 
 def _as_numpy(leaf: Any) -> Any:
-    return leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+    """A copy, since JAX remembers by identity an array that it has met in single precision."""
+    return leaf if isinstance(leaf, jax.Array) else np.array(leaf)

@@ -34,7 +34,7 @@ class Settings:
 
 
 class Carry(NamedTuple):
-    time: jax.Array
+    time: Any
     belief: Any
     watch: Watch
 

@@ -29,7 +29,8 @@ class KalmanFilter(Filter):
     reading departs from its forecast (Duran-Martin et al., 2024). The default needs no tuning. It
     weighs each sensor on its own, leaves 99% of clean readings at full weight, and takes up a lost
     track again. With no second sensor to contradict it, an offset that lasts `patience` steps is
-    taken for a real jump.
+    taken for a real jump, unless its readings repeat exactly, as a stuck sensor's do. A step is a
+    row of the data, whatever its date, so give a missing date a row of NaN.
 
     Parameters
     ----------

@@ -11,6 +11,7 @@ from postbayes import progress
 from postbayes.inputs import warn
 from postbayes.streaming.kalman.batch import Batch
 from postbayes.streaming.kalman.weighing import FLAGGED, GATE
+from postbayes.tables import rounding_variance
 
 COVARIANCES = ("process_cov", "noise_cov")
 
@@ -68,7 +69,8 @@ def fit_noise(batch: Batch, is_robust: bool, groups: dict[str, np.ndarray]) -> d
     if (share := 1 - verdict["weights"].sum() / is_seen.sum()) > TOO_MANY:
         warn(
             f"The fit left out {share:.0%} of the readings as outliers. Unless a sensor is dead, "
-            "the model does not describe these data: check `transition` and `observation`."
+            "the model does not describe these data: check `transition` and `observation`, and "
+            "write gaps as NaN, not as repeats of the last reading."
         )
     return problem.log_factors(x)
 
@@ -79,9 +81,19 @@ class _Problem:
         self.names = np.concatenate(
             [[name] * (labels.max() + 1) for name, labels in groups.items()]
         )
+        # Rounded readings tie, and their likelihood would grow without limit as R fell to 0.
+        cov = batch.rows.changes.get("noise_cov", batch.settings.system.noise_cov)
+        variances = np.atleast_2d(cov if cov.ndim == 1 else np.diagonal(cov, 0, -2, -1)).mean(0)
+        floors = np.array([rounding_variance(column) for column in batch.rows.y.T])
+        least = np.log(np.maximum(floors / np.where(variances > 0, variances, np.inf), 1e-300))
+        labels = groups.get("noise_cov", np.arange(len(least)))
+        self.least_noise = np.array([least[labels == label].max() for label in labels])
 
     def log_factors(self, x: np.ndarray) -> dict[str, np.ndarray]:
-        return {name: x[self.names == name][labels] for name, labels in self.groups.items()}
+        factors = {name: x[self.names == name][labels] for name, labels in self.groups.items()}
+        if "noise_cov" in factors:
+            factors["noise_cov"] = np.maximum(factors["noise_cov"], self.least_noise)
+        return factors
 
     def at(self, x: np.ndarray) -> Batch:
         system, changes = self.batch.settings.system, dict(self.batch.rows.changes)
@@ -120,7 +132,15 @@ class _Problem:
             terms = np.log(record.prediction_vars) + np.minimum(squares, GATE / FLAGGED)
             if (score := np.nanmean(terms)) < best[0]:
                 best, self.log_unit = (score, x), score / 2
-        return best[1]
+        x = best[1]
+        if "noise_cov" in self.groups:  # Under its floor, a variance has no gradient.
+            is_noise, floors = (
+                self.names == "noise_cov",
+                np.zeros(np.sum(self.names == "noise_cov")),
+            )
+            floors[self.groups["noise_cov"]] = self.least_noise
+            x[is_noise] = np.maximum(x[is_noise], floors)
+        return x
 
     def squares(self, record: Any) -> np.ndarray:
         with np.errstate(over="ignore"):

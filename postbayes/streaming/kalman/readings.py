@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -73,6 +74,11 @@ def read_controls(controls: Any, readings: Readings) -> Any:
     return xp.broadcast_to(values, (lead[0], *values.shape))
 
 
+def _frequency(dates: Any) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # Of a change in the type returned; both work.
+        return dates.freq or dates.inferred_freq
+
+
 def _continued(labels: Labels, count: int) -> Labels:
     """The next labels of a regular index, or else the steps' numbers."""
     if (rows := labels.rows) is None:
@@ -82,7 +88,7 @@ def _continued(labels: Labels, count: int) -> Labels:
     following: Any = pd.RangeIndex(len(rows), len(rows) + count)
     if isinstance(rows, pd.PeriodIndex):
         following = pd.period_range(rows[-1] + 1, periods=count)
-    elif isinstance(rows, pd.DatetimeIndex) and (frequency := rows.freq or rows.inferred_freq):
+    elif isinstance(rows, pd.DatetimeIndex) and (frequency := _frequency(rows)):
         following = pd.date_range(rows[-1], periods=count + 1, freq=frequency)[1:]
     elif (
         rows.dtype.kind in "iuf" and len(rows) > 1 and np.allclose(np.diff(rows), rows[1] - rows[0])

@@ -114,5 +114,5 @@ class KalmanResult:
         )
 
 
-def positions(flags: np.ndarray) -> np.ndarray:
+def positions(flags: Any) -> np.ndarray:
     return np.flatnonzero(flags) if flags.ndim == 1 else np.argwhere(flags)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from postbayes.inputs import in_float64
+from postbayes.inputs import in_float64, warn
 from postbayes.streaming.kalman.algebra import diagonal
 from postbayes.streaming.kalman.batch import Batch
 from postbayes.streaming.kalman.beliefs import Moments
@@ -21,9 +21,13 @@ from postbayes.streaming.kalman.readings import Readings, read_controls
 from postbayes.streaming.kalman.result import KalmanResult, positions
 from postbayes.streaming.kalman.smoothing import smoothed
 from postbayes.streaming.kalman.state import FORMAT_VERSION, to_carry, to_state
+from postbayes.streaming.kalman.weighing import FLAGGED
 from postbayes.streaming.states import check_finite_state, check_state, has_tracer
 
 ALWAYS = ("weights", "predictions", "log_likelihoods", "is_reset")
+
+LOST, MIN_TO_DOUBT = 0.6, 30
+"""Warn if over this share of so many readings is rejected. One dead sensor of two is not that."""
 
 
 def bind(
@@ -73,9 +77,20 @@ def run(
     batch.check_finite(record.means, carry)
     if callable(kf.weight) and not ((record.weights >= 0) & (record.weights <= 1)).all():
         raise ValueError("`weight` must return a number from 0 to 1.")
+    if kf._is_default:
+        _warn_if_lost(record.weights, batch.rows.y)
     last = None if readings.is_many else to_state(carry, np.int64(FORMAT_VERSION))
     ahead = functools.partial(_ahead, kf, readings, batch, changes, last, spreads)
     return _result(readings, batch, record, last, ahead)
+
+
+def _warn_if_lost(weights: np.ndarray, y: np.ndarray) -> None:
+    count = y.size - np.count_nonzero(np.isnan(y))
+    if count >= MIN_TO_DOUBT and (share := 1 - np.count_nonzero(weights >= FLAGGED) / count) > LOST:
+        warn(
+            f"The filter rejected {share:.0%} of the readings, so it has probably lost the track. "
+            "`process_cov` or `noise_cov` may be far too small: kf.fit(y) learns them."
+        )
 
 
 def _result(

@@ -47,7 +47,8 @@ class Stepper:
         self._fixed = jax.device_put((np.concatenate([np.zeros(0), *floats]), *others))
         shapes, m = tuple(np.shape(field) for field in state), len(state.rejections)
         changing = tuple((name, np.shape(part)) for name, part in changes.items())
-        self._call = _compiled(tree, layout, type(state), shapes, changing, is_small)
+        kind: Any = type(state)
+        self._call = _compiled(tree, layout, kind, shapes, changing, is_small)
         self._unpack = Packing([*shapes, (m,), (m,), (m,), (m, m), (), (), ()]).unpack
         is_plain = is_small and not changes and settings.weight is None
         self._shortcut = Shortcut(settings) if is_plain else None

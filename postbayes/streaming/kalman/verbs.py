@@ -95,7 +95,7 @@ class Filter(Configuration):
             raise ValueError(f"`y` has {count} readings, and this fit needs {least} or more.")
         with bars.shown(progress):
             log_factors = fit_noise(batch, self.weight is not None, groups)
-        fitted = {}
+        fitted: dict[str, Any] = {}
         for name, factors in log_factors.items():
             cov = getattr(self, name)
             fitted[name] = scaled(cov, factors if cov.ndim else factors[0])
@@ -155,7 +155,8 @@ class Filter(Configuration):
         `state` is not changed, so it can be used again if a call is refused. `changes` are as for
         `filter`. Under ``jit``, ``vmap``, ``scan`` or ``grad`` the step is pure and checks only
         shapes. Otherwise a model's functions are traced at each call, in case they have changed,
-        which takes about a millisecond: ``jax.jit(kf.step)`` avoids that.
+        which takes about a millisecond: ``jax.jit(kf.step)`` avoids that. It then works in
+        float32, unless JAX's ``jax_enable_x64`` is set.
         """
         model = self._model
         check_state(state, *self._state_form, FORMAT_VERSION)
