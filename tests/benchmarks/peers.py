@@ -2,8 +2,8 @@
 
     python -m tests.benchmarks.peers [filter] [step] [changes] [fixed] [fitted] [long]
 
-All are warm, from NumPy arrays to NumPy arrays. Rivals take turns, and each figure is a median.
-Run nothing else meanwhile.
+All are warm, from NumPy arrays to NumPy arrays. Rivals take turns, and quick work is repeated for
+a median. Run nothing else meanwhile.
 """
 
 import argparse
@@ -142,7 +142,7 @@ def fitted_gp():
         peer = GaussianProcessRegressor(1.0 * shape + kernels.WhiteKernel(), normalize_y=True)
         race(
             f"1,000 rows, {num_inputs} inputs, {'clean' if is_clean else '10% outliers'}",
-            3,
+            1,
             sklearn=lambda peer=peer, data=data: peer.fit(*data),
             postbayes=lambda data=data: pb.RobustGP(progress=False).fit(*data),
         )

@@ -260,3 +260,8 @@ def test_bursts_peaks_and_ties():
     rounded = GP.fit(x, np.round(20 + 0.3 * rng.normal(size=100)))
     assert 0.05 < rounded.noise_var < 0.2
     assert rounded.outliers.size == 0
+
+
+def test_good_rows_that_a_crowd_outvoted_are_restored():
+    case = curves.at_the_mean(np.random.default_rng(18))  # Five of seven neighbours are wrong.
+    assert_array_equal(GP.fit(case.X, case.y).outliers, np.flatnonzero(case.is_bad))

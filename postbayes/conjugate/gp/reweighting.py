@@ -35,6 +35,9 @@ SETTLED = 0.01
 OUTLIER_SHARE, OUTLIER_SCALE = 0.02, 3.0
 """To compare fits, outliers are taken to be this common, and Cauchy with this scale."""
 
+CROWD, WINDOW = 3, 7
+"""This many outliers among so many neighbours make a crowd."""
+
 MIN_NEIGHBORS, MAX_NEIGHBORS = 25, 61
 MAX_REFERENCE_ROWS = 4000
 
@@ -71,6 +74,7 @@ class Reweighting:
             best = self._swept(robust, CUTOFFS[-1], 2 * SWEEPS)
             if best.trust.min() > 1 - 2 * SETTLED:
                 return best
+            best = self._retried(best)
             if np.abs(self.y).max() < FARTHEST**2:
                 ordinary = self._judged(self._start(np.ones(len(self.y))))
                 if self._evidence(ordinary, is_ordinary=True) > self._evidence(best):
@@ -81,7 +85,7 @@ class Reweighting:
         errors = [np.abs(each.residuals)[np.abs(self.y) < 1e6].sum() for each in (best, lenient)]
         is_exact = best.point[-1] < 2 * np.log(NEARLY_EXACT)
         is_likelier = is_exact or self._evidence(lenient) > self._evidence(best)
-        return lenient if errors[1] < errors[0] and is_likelier else best
+        return self._restarted(lenient if errors[1] < errors[0] and is_likelier else best)
 
     def problem(self, fit: Candidate) -> Problem:
         return problem_at(self.solver, fit.point, fit.trust, self._targets(fit.trust))
@@ -121,6 +125,27 @@ class Reweighting:
             if is_settled:
                 break
         return fit
+
+    def _retried(self, fit: Candidate) -> Candidate:
+        """Where outliers crowd they may have outvoted the good rows, so let the rest judge both."""
+        if self.solver.X.shape[1] > 1 or len(self.y) < 4 * WINDOW:
+            return fit
+        is_crowded = np.convolve(fit.is_outlier, np.ones(WINDOW), "same") >= CROWD
+        is_doubted = np.convolve(is_crowded, np.ones(WINDOW), "same") > 0
+        if not 0 < is_doubted.mean() < 0.5:
+            return fit
+        other = self._refitted(Candidate(fit.point, np.where(is_doubted, LEAST_TRUST, fit.trust)))
+        for _ in range(2):
+            other = self._swept(other, CUTOFFS[-1], 2 * SWEEPS)
+            other = self._refitted(other)
+        return max(fit, self._swept(other, CUTOFFS[-1]), key=self._evidence)
+
+    def _restarted(self, fit: Candidate) -> Candidate:
+        """Early weights can send a lengthscale so far out that no gradient brings it back."""
+        if self.solver.X.shape[1] == 1 or self.space.is_fixed:
+            return fit
+        fresh = self._swept(self._start(fit.trust), fit.cutoff)
+        return max(fit, self._swept(self._refitted(fresh), fit.cutoff), key=self._evidence)
 
     def _lenient(self, fit: Candidate) -> Candidate:
         for _ in range(3):
