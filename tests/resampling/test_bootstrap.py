@@ -105,7 +105,11 @@ def normal_law(x, y):
 
 
 @pytest.mark.parametrize(
-    ("loss", "x"), [(pb.losses.MMD(pb.kernels.RBF(2.0)), None), (pb.losses.Energy(), 2 + X)]
+    ("loss", "x"),
+    [
+        (pb.losses.MMD(pb.kernels.RBF(2.0)), None),
+        pytest.param(pb.losses.Energy(), 2 + X, marks=pytest.mark.slow),
+    ],
 )
 def test_simulated_draws_match_those_of_the_closed_form(loss, x):
     y = 7 * (1 if x is None else x) + 2 * np.random.default_rng(1).normal(size=120)

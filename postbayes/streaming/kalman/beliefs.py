@@ -80,14 +80,14 @@ class Moments(NamedTuple):
             cross = matmul(cov, h)
             gain = cross * reciprocal(jnp.sum(h * cross) + noise_var)
             half = cov - outer(gain, cross)
-            cov = symmetric(half + outer(noise_var * gain - matmul(half, h), gain))
+            cov = half + outer(noise_var * gain - matmul(half, h), gain)
             return Moments(shift + gain * (residual - jnp.sum(h * shift)), cov), None
 
         rows = evidence.weights[:, None] * jnp.hstack([outlook.detail, evidence.residual[:, None]])
         start = Moments(jnp.zeros_like(self.mean), self.cov)
         sensors = decorrelate(evidence.noise_cov, rows)
         shift, cov = jax.lax.scan(absorb, start, sensors, unroll=len(rows) <= 2)[0]
-        return Moments(self.mean + shift, cov)
+        return Moments(self.mean + shift, symmetric(cov))
 
 
 class Ensemble(NamedTuple):

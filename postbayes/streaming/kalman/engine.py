@@ -83,8 +83,11 @@ def advance(settings: Settings, carry: Carry, row: Row) -> tuple[Carry, Record]:
     surprise = Surprise.of(y, outlook, system)
 
     if row.weights is not None or settings.is_default:
-        weights = surprise.default_weights() if row.weights is None else row.weights
-        belief = prior.update(outlook, Evidence.by_sensor(surprise.bounded, weights, system), key)
+        is_own = row.weights is None
+        residual, weights = (
+            surprise.default_evidence() if is_own else (surprise.bounded, row.weights)
+        )
+        belief = prior.update(outlook, Evidence.by_sensor(residual, weights, system), key)
     elif isinstance(prior, Ensemble) and settings.weight is not None:
         rule = settings.weight, settings.distance, settings.per_member
         belief, weights = gated_update(*rule, prior, surprise, outlook, system, key)  # type: ignore[arg-type]
@@ -98,7 +101,8 @@ def advance(settings: Settings, carry: Carry, row: Row) -> tuple[Carry, Record]:
         seen = jax.lax.stop_gradient((watch, prior, y, surprise, system, settings.patience))
         watch, challenge = jax.lax.stop_gradient(watched(*seen, key))
         is_reset = challenge.is_reset
-        belief, weights = choose(is_reset, (watch.rival, challenge.weights), (belief, weights))
+        own, rivals = (belief, weights), (watch.rival, challenge.weights)
+        belief, weights = jax.lax.cond(is_reset, lambda: rivals, lambda: own)
 
     prediction_cov = outlook.cov + full(system.noise_cov)
     available = {

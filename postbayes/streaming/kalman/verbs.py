@@ -155,7 +155,7 @@ class Filter(Configuration):
         `state` is not changed, so it can be used again if a call is refused. `changes` are as for
         `filter`. Under ``jit``, ``vmap``, ``scan`` or ``grad`` the step is pure and checks only
         shapes. Otherwise a model's functions are traced at each call, in case they have changed,
-        which takes about a millisecond: ``jax.jit(kf.step)`` avoids that. It then works in
+        which takes a few milliseconds: ``jax.jit(kf.step)`` avoids that. It then works in
         float32, unless JAX's ``jax_enable_x64`` is set.
         """
         model = self._model

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from postbayes.loops import quick_log
 from postbayes.streaming.kalman.algebra import decorrelate, decoupled, diagonal, full, reciprocal
 from postbayes.streaming.kalman.beliefs import Ensemble, Evidence, Outlook
 from postbayes.streaming.kalman.system import System
@@ -52,6 +53,14 @@ class Surprise(NamedTuple):
         """z², the squared residual in units of its own sd."""
         return (self.bounded * jax.lax.rsqrt(self.variance)) ** 2
 
+    def default_evidence(self) -> tuple[jax.Array, jax.Array]:
+        """`bounded` and `default_weights`. On a branch, the usual step need not wait for roots."""
+        return jax.lax.cond(
+            jnp.all(jnp.abs(self.residual) ** 2 <= GATE * self.variance),
+            lambda: (self.residual, self.is_seen.astype(self.residual.dtype)),
+            lambda: (self.bounded, self.default_weights()),
+        )
+
     def default_weights(self) -> jax.Array:
         """GATE/z², and less for a gross residual when the state is less sure than the sensor.
 
@@ -67,7 +76,7 @@ class Surprise(NamedTuple):
     def log_density(self, cov: jax.Array) -> jax.Array:
         """Of the sensors seen, under N(0, cov)."""
         variances, squares = self._whitened(cov)
-        terms = jnp.where(self.is_seen, jnp.log(2 * math.pi * variances) + squares, 0)
+        terms = jnp.where(self.is_seen, quick_log(2 * math.pi * variances) + squares, 0)
         return jnp.where(jnp.any(self.bounded != self.residual), -jnp.inf, -jnp.sum(terms) / 2)
 
     def length(self, cov: jax.Array | None) -> jax.Array:
