@@ -185,7 +185,7 @@ def test_a_long_series_with_dates_and_gaps(compile_log):
     signal = np.sin(np.arange(9000) / 20)
     y = pd.Series(signal + 0.1 * rng.normal(size=9000), dates, name="$y^")
     y.iloc[::100], y.iloc[5] = 3, np.nan
-    GP.fit(np.arange(30), np.sin(np.arange(30) / 5) + 9 * (np.arange(30) == 7)).predict([1])
+    GP.fit(np.arange(200), np.sin(np.arange(200) / 5) + 9 * (np.arange(200) == 7)).predict([1])
     with jax.log_compiles(), compile_log.at_level(logging.WARNING):
         fit = GP.fit(y.index, y)
         means, _ = fit.predict(dates.tz_convert("Asia/Tokyo"))
