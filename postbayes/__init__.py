@@ -3,6 +3,7 @@
 from postbayes import (
     datasets,
     diagnostics,
+    divergences,
     families,
     kernels,
     learning_rates,
@@ -16,7 +17,7 @@ from postbayes.conjugate import ConjugateFit, ConjugatePosterior, GPFit, RobustG
 from postbayes.distributions.exponential import ExponentialFamily
 from postbayes.distributions.intractable import Unnormalized
 from postbayes.distributions.simulator import Simulator
-from postbayes.exact import GridPosterior, GridResult
+from postbayes.exact import Dual, GridPosterior, GridResult
 from postbayes.gibbs import GeneralizedABC, GibbsPosterior, OptimisticFit, OptimisticLikelihood
 from postbayes.inputs import PostBayesWarning
 from postbayes.model.handler import generalize
@@ -35,19 +36,23 @@ from postbayes.streaming import (
     KalmanResult,
     KalmanState,
 )
+from postbayes.variational import GVI, GeneralizedELBO, VariationalPosterior
 
 __all__ = [
+    "GVI",
     "ChangepointDetector",
     "ChangepointFit",
     "ChangepointInfo",
     "ChangepointState",
     "ConjugateFit",
     "ConjugatePosterior",
+    "Dual",
     "EnsembleKalmanFilter",
     "EnsembleState",
     "ExponentialFamily",
     "GPFit",
     "GeneralizedABC",
+    "GeneralizedELBO",
     "GibbsPosterior",
     "GridPosterior",
     "GridResult",
@@ -64,8 +69,10 @@ __all__ = [
     "RobustGP",
     "Simulator",
     "Unnormalized",
+    "VariationalPosterior",
     "datasets",
     "diagnostics",
+    "divergences",
     "families",
     "generalize",
     "kernels",

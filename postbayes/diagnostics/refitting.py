@@ -69,8 +69,8 @@ def source_of(name: str, post: Any) -> Any:
     if not post._source.rates:
         raise ValueError(
             f"This diagnostic needs a Gibbs posterior, and `{name}` is from "
-            f"{type(post._source.method).__name__}. Use pb.diagnostics.contamination_curve or "
-            "pb.diagnostics.coverage, which take any method."
+            f"{type(post._source.method).__name__}, which did not draw from one. Use "
+            "pb.diagnostics.contamination_curve or pb.diagnostics.coverage, which take any method."
         )
     return post._source
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from postbayes.exact.mesh import Mesh
+from postbayes.exact.solved import SolvedMesh
 
 MAX_MISSED = 1e-3
 MAX_ROUGHNESS = 0.02
@@ -32,7 +33,15 @@ def doubts_about_given(mesh: Mesh, automatic: Mesh) -> Iterator[str]:
     """The automatic mesh knows of mass that the user's never sees, such as another mode."""
     params = automatic.heights.params
     low, high = np.array([axis[[0, -1]] for axis in mesh.axes]).T
-    missed = automatic.mass[((params < low) | (params > high)).any(-1)].sum()
+    is_outside = ((params < low) | (params > high)).any(-1)
+    missed = automatic.mass[is_outside].sum()
+    if isinstance(automatic, SolvedMesh):
+        prior = np.exp(automatic.log_prior(automatic.heights)) * automatic.weights
+        if (share := prior[is_outside].sum()) > MAX_MISSED:
+            yield (
+                f"`grid` misses {100 * share:.3g}% of the prior's mass, which changes the answer "
+                "under this divergence. Widen it, or leave it automatic."
+            )
     if missed > MAX_MISSED:
         yield (
             f"`grid` misses {100 * missed:.3g}% of the posterior's mass, and the result is "
@@ -55,8 +64,8 @@ def _is_cut_off(mesh: Mesh) -> bool:
     for number, axis in enumerate(mesh.axes):
         window = np.where(np.arange(len(mesh.axes)) == number, 3, 1)
         border = ndimage.maximum_filter(is_undefined, window, mode="constant", cval=True)
-        cumulative = np.cumsum(mesh.lines(mesh.density, number).sum(1) * mesh.rule(axis))
+        cumulative = np.cumsum(mesh.lines(mesh.resolved, number).sum(1) * mesh.rule(axis))
         width = np.ptp(np.interp([0.1, 0.9], cumulative, axis))
-        if width * mesh.lines(mesh.density * border, number).sum() > MAX_MISSED:
+        if width * mesh.lines(mesh.resolved * border, number).sum() > MAX_MISSED:
             return True
     return False

@@ -43,21 +43,30 @@ class Mesh:
     def weights(self) -> np.ndarray:
         return functools.reduce(np.multiply.outer, map(self.rule, self.axes))
 
+    def unnormalized(self, heights: Heights) -> np.ndarray:
+        """The posterior's log density at any heights, up to `log_normalizer`."""
+        return defined(heights.log_density)
+
     @cached_property
     def log_normalizer(self) -> float:
-        return float(logsumexp(defined(self.heights.log_density), b=self.weights))
+        return float(logsumexp(self.unnormalized(self.heights), b=self.weights))
 
     @cached_property
     def density(self) -> np.ndarray:
         """In the mesh's own coordinates."""
         # Shifting by the log normaliser would round away the weights when the loss is huge.
-        log_density = defined(self.heights.log_density)
+        log_density = self.unnormalized(self.heights)
         relative = np.exp(log_density - log_density.max())
         return relative / np.sum(relative * self.weights)
 
     @cached_property
     def mass(self) -> np.ndarray:
         return self.density * self.weights
+
+    @property
+    def resolved(self) -> np.ndarray:
+        """The density that the nodes must cover and follow."""
+        return self.density
 
     def lines(self, values: np.ndarray, axis: int) -> np.ndarray:
         """One column for each line along `axis`, times the line's weight in the other axis."""
@@ -70,7 +79,7 @@ class Mesh:
         """The mass that joining the nodes by straight lines misplaces, roughly."""
         total = 0.0
         for number, axis in enumerate(self.axes):
-            lines, steps = self.lines(self.density, number), np.diff(axis)[:, None]
+            lines, steps = self.lines(self.resolved, number), np.diff(axis)[:, None]
             bends = np.abs(np.diff(np.diff(lines, axis=0) / steps, axis=0))
             total += np.sum(bends * steps[1:] * steps[:-1]) / 8
         return float(total)
@@ -102,5 +111,5 @@ class Mesh:
             nodes.append(axis[index])
             draws.append(rng.uniform(edges[index], edges[index + 1]))
         # A cell may straddle the edge of the support.
-        is_possible = np.isfinite(self.evaluate(np.stack(draws, -1)).log_density)
+        is_possible = np.isfinite(self.unnormalized(self.evaluate(np.stack(draws, -1))))
         return self.to_points(np.where(is_possible, draws, nodes).T)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
 
 import jax
@@ -13,28 +13,34 @@ from jax.typing import ArrayLike
 
 from postbayes import progress
 from postbayes.diagnostics.rows import flag_outliers, summarize_rows
+from postbayes.divergences import KL, Divergence
+from postbayes.divergences.base import check_divergence
 from postbayes.exact import checks
 from postbayes.exact.given import given_mesh, read_grid
 from postbayes.exact.peaks import find_peaks
+from postbayes.exact.ratios import Solver, check_solvable, kl_weight
 from postbayes.exact.refinement import automatic_mesh
 from postbayes.exact.result import GridResult
+from postbayes.exact.solved import SolvedMesh
 from postbayes.exact.surface import Surface
 from postbayes.inputs import check_count, check_result_size, in_float64, seed_words, warn
-from postbayes.learning_rates.base import Rule
+from postbayes.learning_rates.base import check_fixed_rates
 from postbayes.losses.base import LossLike
 from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model import modes, sites
-from postbayes.model.freezing import frozen_losses
+from postbayes.model.freezing import frozen_losses, site_losses
 from postbayes.model.predictive import constrain
 from postbayes.model.target import Target
 from postbayes.posterior import Source, describe_modes, describe_rows, reported_loss
 
+SHARPENING = 1e4
+
 
 @dataclass(frozen=True, eq=False)
 class GridPosterior:
-    r"""The exact Gibbs posterior of a model with one or two parameters, for any loss.
+    r"""The exact posterior of a model with one or two parameters, for any loss.
 
-    It computes
+    With the default divergence it computes the Gibbs posterior
 
     .. math:: \pi_n(\theta) = \pi(\theta) \exp(-\lambda L(\theta)) / Z
 
@@ -50,6 +56,8 @@ class GridPosterior:
     loss : loss, function or dict of them by site
         A site that a dict leaves out keeps its likelihood. The loss need not be smooth. One that
         simulates has its draws frozen, and the result is exact for that estimate.
+    divergence : one of pb.divergences
+        `postbayes.divergences.Renyi`, or any sum of f-divergences: see the notes.
     learning_rate : float or dict of floats by site
         λ, at least 0, where 0 gives the prior. A site that a dict leaves out gets 1.
     grid : "auto", array, or two arrays in a tuple or a dict by parameter
@@ -66,6 +74,12 @@ class GridPosterior:
     For a smooth density, means and sds are right to about 10⁻⁷ sds with one parameter and 10⁻⁴
     with two, and quantiles to about 10⁻⁴ and 10⁻². A narrow peak that is far from the data and
     from every fit to a few rows can be missed.
+
+    For another f-divergence, the minimiser of :math:`\lambda E_q L + D(q, \pi)` is
+    :math:`q = \pi \cdot \max(0, (f')^{-1}(c - \lambda L))`, where c makes it integrate to one
+    (Alquier, 2021). The grid then covers the prior too, which must be proper. A divergence that is
+    finite at a point mass, such as the total variation, may put one at the minimum of the loss. It
+    appears as a peak about 10⁻⁴ times as wide as the Gibbs posterior.
 
     The loss is used as given. To check a `GibbsPosterior`, which anchors its default loss and
     chooses a rate, pass ``loss=post.loss, learning_rate=post.learning_rate``. With a free scale,
@@ -88,6 +102,7 @@ class GridPosterior:
     model: Callable[..., Any]
     _: KW_ONLY
     loss: LossLike | Mapping[str, LossLike] = NegLogLikelihood()  # noqa: RUF009 (immutable)
+    divergence: Divergence = KL()  # noqa: RUF009 (immutable)
     learning_rate: float | Mapping[str, float] = 1.0
     grid: ArrayLike | Sequence[Any] | Mapping[str, Any] | Literal["auto"] = "auto"
     num_samples: int = 4000
@@ -97,12 +112,9 @@ class GridPosterior:
     def __post_init__(self) -> None:
         sites.check_model(self.model)
         sites.read_losses(self.loss)
-        if isinstance(self.learning_rate, str | Rule):
-            raise ValueError(
-                f"`learning_rate` must be a number here; got {self.learning_rate!r}. To have it "
-                "chosen, fit pb.GibbsPosterior and pass on its .loss and .learning_rate."
-            )
-        sites.check_rates(self.learning_rate)
+        check_divergence(self.divergence)
+        check_solvable(self.divergence)
+        check_fixed_rates(self.learning_rate)
         check_count("num_samples", self.num_samples, 4)
         seed_words(self.seed)
         object.__setattr__(self, "grid", read_grid(self.grid))
@@ -135,16 +147,23 @@ class GridPosterior:
         check_result_size("The draws", self.num_samples * target.layout.size, "Lower num_samples.")
         rng = np.random.default_rng(seed_words(self.seed))
         with progress.shown(self.progress):
-            surface = self._surface(target)
+            weight = kl_weight(self.divergence)
+            solver = None if weight else Solver(self.divergence)
+            surface = self._surface(target, weight or 1.0)
             losses, rates = surface.losses, surface.rates
             given = None if isinstance(self.grid, str) else given_mesh(surface, self.grid)
+            given = given and SolvedMesh.over(given, solver)
             peaks = find_peaks(surface, rng)
-            automatic = automatic_mesh(surface, peaks)
+            if solver:  # Mass may gather where the loss is least, however far the prior is.
+                sharp = {name: SHARPENING * rate for name, rate in rates.items()}
+                peaks += find_peaks(replace(surface, rates=sharp), rng)[:2]
+            automatic = automatic_mesh(surface, peaks, solver)
             mesh = given or automatic
             points = mesh.draw(self.num_samples, rng)
             rows = summarize_rows(target, losses, points)
             flags = flag_outliers(target, losses, points, rows, rng)
-            found = modes.search(target, losses, rates, [peak.point for peak in peaks])
+            starts = [peak.point for peak in peaks]
+            found = [] if solver else modes.search(target, losses, rates, starts)
         for message in (
             checks.doubts_about_given(given, automatic)
             if given
@@ -156,7 +175,7 @@ class GridPosterior:
         with np.errstate(over="ignore", invalid="ignore"):
             density = np.where(mesh.mass > 0, mesh.density * np.exp(-mesh.heights.log_jacobian), 0)
         weights, outliers = describe_rows(target, losses, rows, flags)
-        diverging = np.zeros((1, self.num_samples), bool)
+        diverging, seed = np.zeros((1, self.num_samples), bool), int(rng.integers(2**63))
         return GridResult(
             samples=constrain(target, points),
             loss=reported_loss(target, self.loss, losses),
@@ -167,22 +186,17 @@ class GridPosterior:
             grid=grids if len(grids) > 1 else grids[surface.labels[0]],
             density=density,
             mass=mesh.mass,
-            log_normalizer=mesh.log_normalizer,
-            _source=Source(
-                self, target, losses, rates, points, diverging, int(rng.integers(2**63))
-            ),
+            log_normalizer=None if solver else mesh.log_normalizer,
+            _source=Source(self, target, losses, {} if solver else rates, points, diverging, seed),
             _surface=surface,
             _mesh=mesh,
         )
 
-    def _surface(self, target: Target) -> Surface:
-        given, data = sites.read_losses(self.loss), target.layout.data
-        sites.check_site_names("loss", given, data)
+    def _surface(self, target: Target, weight: float) -> Surface:
+        """w·KL is KL at the rate λ/w."""
+        losses, data = site_losses(target, self.loss), target.layout.data
         sites.check_site_names("learning_rate", self.learning_rate, data)
-        losses = {name: sites.loss_for(given, name, site.is_term) for name, site in data.items()}
-        for name in data:
-            sites.check_enough_rows(name, losses[name], target.counts[name])
-        rates = {name: float(sites.rate_for(self.learning_rate, name)) for name in data}
+        rates = {name: float(sites.rate_for(self.learning_rate, name)) / weight for name in data}
         return Surface(target, frozen_losses(target, losses, sum(seed_words(self.seed))), rates)
 
 

@@ -13,6 +13,8 @@ import numpy as np
 from postbayes import progress
 from postbayes.exact.mesh import Mesh, lattice, simpson_weights
 from postbayes.exact.peaks import Peak
+from postbayes.exact.ratios import Solver
+from postbayes.exact.solved import SolvedMesh
 from postbayes.exact.surface import Surface
 
 TOLERANCE = {1: 1e-8, 2: 2e-5}
@@ -37,12 +39,13 @@ SMOOTH = 2e-3
 """A rougher mesh than this is tried again along another peak's ridge."""
 
 
-def automatic_mesh(surface: Surface, peaks: Sequence[Peak]) -> Mesh:
+def automatic_mesh(surface: Surface, peaks: Sequence[Peak], solver: Solver | None) -> Mesh:
     start = surface.target.start
     prior = Peak(start.point, np.inf, np.diag(start.spread))
     meshes = []
     for slope in dict.fromkeys([*map(_ridge_slope, peaks[:2]), 0.0]):
-        meshes.append(_refine(_first_mesh(surface, [*peaks, prior], slope)))
+        first = _first_mesh(surface, [*peaks, prior], slope)
+        meshes.append(_refine(SolvedMesh.over(first, solver)))
         if meshes[-1].roughness < SMOOTH:
             break
     return min(meshes, key=lambda mesh: mesh.roughness)
@@ -114,7 +117,7 @@ def _better_edges(mesh: Mesh, number: int) -> np.ndarray:
     edges, widths = axis[::2], np.diff(axis[::2])
     weighted = mesh.lines(_emphasize_tails(mesh), number)
     matters = _panel_sums(weighted, widths) > EMPTY
-    matters &= _panel_sums(mesh.lines(mesh.density, number), widths) > FAINT
+    matters &= _panel_sums(mesh.lines(mesh.resolved, number), widths) > FAINT
     first, last = np.flatnonzero(matters)[[0, -1]]
 
     errors = _panel_errors(weighted, widths)
@@ -136,7 +139,7 @@ def _emphasize_tails(mesh: Mesh) -> np.ndarray:
         gaps = np.where(mesh.mass > 0, values - values.flat[mesh.mass.argmax()], 0)
         squares = (gaps / (np.abs(gaps).max() or 1)) ** 2
         emphasis += squares / max(np.sum(mesh.mass * squares), 1e-30)
-    return mesh.density * emphasis
+    return mesh.density * emphasis + (mesh.resolved - mesh.density).clip(0)
 
 
 def _panel_sums(lines: np.ndarray, widths: np.ndarray) -> np.ndarray:

@@ -11,9 +11,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.exact.dual import Dual, dual_of
 from postbayes.exact.marginals import Marginal
 from postbayes.exact.mesh import Mesh, lattice
-from postbayes.exact.surface import Surface, defined, map_points
+from postbayes.exact.surface import Surface, map_points
 from postbayes.inputs import in_float64
 from postbayes.posterior import MAX_SHOWN_DERIVED, Posterior, Statistics
 
@@ -37,8 +38,9 @@ class GridResult(Posterior):
     mass : numpy.ndarray
         The density times the quadrature weights. It sums to 1, so a posterior expectation is
         ``np.sum(post.mass * f(post.grid))``.
-    log_normalizer : float
-        :math:`\log \int \pi e^{-\lambda L}`. For ordinary Bayes, the log evidence.
+    log_normalizer : float or None
+        :math:`\log \int \pi e^{-\lambda L}`. For ordinary Bayes, the log evidence. It and
+        `modes` are None unless the divergence is KL.
 
     Examples
     --------
@@ -57,7 +59,7 @@ class GridResult(Posterior):
     grid: Any
     density: np.ndarray
     mass: np.ndarray
-    log_normalizer: float
+    log_normalizer: float | None
     _surface: Surface
     _mesh: Mesh
 
@@ -87,7 +89,8 @@ class GridResult(Posterior):
         params = np.stack(np.broadcast_arrays(*(np.asarray(v, float) for v in values)), -1)
         if np.isnan(params).any():
             raise ValueError("`values` holds NaN.")
-        log_density = defined(self._surface.in_own_units(params).log_density) - self.log_normalizer
+        heights = self._surface.in_own_units(params)
+        log_density = self._mesh.unnormalized(heights) - self._mesh.log_normalizer
         low, high = self._bounds
         is_inside = ((params >= low) & (params <= high) & np.isfinite(params)).all(-1)
         return np.where(is_inside, log_density, -np.inf)
@@ -111,6 +114,19 @@ class GridResult(Posterior):
             return self.grid, self.density
         marginal = Marginal(self._mesh, self.grid[name])
         return marginal.points, marginal.density()
+
+    @in_float64
+    def dual(self) -> Dual:
+        """The worst perturbation of the loss, its penalty, and the duality gap.
+
+        The divergence must be a multiple of KL, ChiSquared, Hellinger or TotalVariation, which
+        is an integral probability metric.
+
+        Returns
+        -------
+        Dual
+        """
+        return dual_of(self._mesh, self._source.method.divergence)
 
     @cached_property
     def _points(self) -> np.ndarray:

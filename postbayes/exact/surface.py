@@ -31,12 +31,15 @@ AT_BOUND = 30.0
 class Heights(NamedTuple):
     """The log density in unconstrained coordinates, NaN where undefined, and the way back.
 
-    `params` has the free parameters, in their own units, along its last axis.
+    `params` has the free parameters, in their own units, along its last axis. `log_density` is
+    `log_prior` − `loss`, and `loss` is Σ λ·L, or inf where that is undefined.
     """
 
     log_density: np.ndarray
     params: np.ndarray
     log_jacobian: np.ndarray
+    log_prior: np.ndarray
+    loss: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +52,14 @@ class Surface:
 
     def at(self, points: np.ndarray) -> Heights:
         """The heights at unconstrained points."""
-        log_density, values, log_jacobian, round_trip = map_points(self._program, points)
+        log_prior, values, log_jacobian, round_trip, loss = map_points(self._program, points)
         with np.errstate(invalid="ignore"):
             is_held = np.isclose(round_trip, points, rtol=1e-6, atol=ROUND_TRIP).all(-1)
+            log_density = log_prior - loss
         log_density = np.where(is_held & (log_density < np.inf), log_density, np.nan)
-        return Heights(log_density, values[..., self._free], log_jacobian)
+        log_prior = np.where(is_held & (log_prior < np.inf), log_prior, np.nan)
+        loss = np.where(np.isnan(log_density), np.inf, loss)
+        return Heights(log_density, values[..., self._free], log_jacobian, log_prior, loss)
 
     def energy(self, points: np.ndarray) -> np.ndarray:
         """Minus the log density, and infinite where that is undefined."""
@@ -62,10 +68,13 @@ class Surface:
     def in_own_units(self, params: np.ndarray) -> Heights:
         """The heights at constrained points, with the density in those units."""
         points = self.unconstrain(params)
-        log_density, _, log_jacobian = self.at(points)
+        heights = self.at(points)
         is_outside = np.isnan(points).any(-1)
-        log_density = np.where(is_outside, -np.inf, log_density - log_jacobian)
-        return Heights(log_density, params, np.zeros_like(log_density))
+        log_density, log_prior = (
+            np.where(is_outside, -np.inf, own - heights.log_jacobian)
+            for own in (heights.log_density, heights.log_prior)
+        )
+        return Heights(log_density, params, np.zeros_like(log_density), log_prior, heights.loss)
 
     def unconstrain(self, params: np.ndarray) -> np.ndarray:
         """From the parameters' own units, with NaN outside the prior's support."""
@@ -158,8 +167,9 @@ def _heights(at: Evaluation, losses: Losses, rates: Rates) -> tuple[jax.Array, .
         for name, value in at.params.items()
     )
     return (
-        at.log_prior - loss,
+        at.log_prior,
         latents.flatten(at.params),
         jnp.asarray(log_jacobian, float),
         latents.flatten(points),
+        jnp.asarray(loss),
     )

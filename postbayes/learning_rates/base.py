@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from postbayes.model.newton import Minimum
+from postbayes.model.sites import check_rates
 from postbayes.model.target import Losses, Rates, Target
 
 
@@ -94,3 +95,13 @@ class InvariantTrace(Rule):
 
     def _choose(self, problem: Problem) -> Rates:
         return problem.rates
+
+
+def check_fixed_rates(learning_rate: Any) -> None:
+    """For a method that takes no rule."""
+    if isinstance(learning_rate, str | Rule):
+        raise ValueError(
+            f"`learning_rate` must be a number here; got {learning_rate!r}. To have it "
+            "chosen, fit pb.GibbsPosterior and pass on its .loss and .learning_rate."
+        )
+    check_rates(learning_rate)

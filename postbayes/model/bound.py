@@ -59,30 +59,36 @@ class BoundModel:
         raise failure
 
     @cached_property
-    def _traced(self) -> dict[str, jax.Array]:
+    def data(self) -> dict[str, jax.Array]:
+        """The arrays that a program takes as arguments."""
         return jax.device_put(self.arguments.arrays) if self.form == "traced" else {}
 
     def program(self, function: Callable[..., Any], *examples: Any) -> Program:
         """Trace `function(run, *examples)`, where `run` is a `Run` of this model."""
 
         def traced(data: Mapping[str, Any], *arguments: Any) -> Any:
-            def run(supply: Callable[[Message], Any], key: jax.Array | None = None) -> Trace:
-                def substitute_fn(site: Message) -> Any:
-                    if site["type"] == "plate" and site["value"] is None:
-                        # A fit needs one fixed target, so a subsample takes every row.
-                        site["args"] = (site["args"][0], None)
-                        return jnp.arange(site["args"][0])
-                    return supply(site) if latents.is_free(site) else None
+            return function(self.runner(data), *arguments)
 
-                model = handlers.substitute(self.model, substitute_fn=substitute_fn)
-                with handlers.trace() as trace:
-                    model = model if key is None else handlers.seed(model, key)
-                    self.arguments.call(model, self.form, data)
-                return trace
+        return Program.trace(traced, self.data, *examples).bind(self.data)
 
-            return function(run, *arguments)
+    def runner(self, data: Mapping[str, Any]) -> Run:
+        """The `Run` of this model on arrays that stand for `data`."""
 
-        return Program.trace(traced, self._traced, *examples).bind(self._traced)
+        def run(supply: Callable[[Message], Any], key: jax.Array | None = None) -> Trace:
+            def substitute_fn(site: Message) -> Any:
+                if site["type"] == "plate" and site["value"] is None:
+                    # A fit needs one fixed target, so a subsample takes every row.
+                    site["args"] = (site["args"][0], None)
+                    return jnp.arange(site["args"][0])
+                return supply(site) if latents.is_free(site) else None
+
+            model = handlers.substitute(self.model, substitute_fn=substitute_fn)
+            with handlers.trace() as trace:
+                model = model if key is None else handlers.seed(model, key)
+                self.arguments.call(model, self.form, data)
+            return trace
+
+        return run
 
 
 class DataSite(NamedTuple):

@@ -1,0 +1,151 @@
+"""What every divergence is: a pytree that maps two laws to a number, with sums and multiples."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from postbayes.divergences.laws import MAX_DRAWN_VALUES, MissingKeyError, NumPyroLaw
+from postbayes.divergences.pair import NumPyroPair, Pair
+from postbayes.inputs import check_count, check_positive, check_result_size
+from postbayes.pytree import Pytree
+
+NUM_DRAWS = 64, 2**15
+"""The fewest and the most by default. Between them, the draws hold `MAX_DRAWN_VALUES` numbers."""
+
+
+@dataclass(frozen=True, repr=False)
+class Divergence(Pytree):
+    """The base class of the divergences. Their sums and positive multiples are divergences too.
+
+    A divergence is a pytree whose leaves are its hyperparameters, so it passes through ``jit``,
+    ``vmap`` and ``grad``. In a fit it compares the belief with the prior in NumPyro's
+    unconstrained coordinates, which matters only to `Wasserstein` and `MMD`.
+
+    Examples
+    --------
+    >>> import numpyro.distributions as dist
+    >>> import postbayes as pb
+    >>> both = 0.5 * pb.divergences.Wasserstein() + pb.divergences.KL()
+    >>> both
+    0.5 * Wasserstein() + KL()
+    >>> float(both(dist.Normal(2, 1), dist.Normal(0, 1)))
+    4.0
+    """
+
+    __array_ufunc__ = None  # So that a NumPy number times a divergence comes here.
+
+    def __call__(
+        self,
+        q: dist.Distribution,
+        p: dist.Distribution,
+        *,
+        key: jax.Array | None = None,
+        num_samples: int | None = None,
+    ) -> jax.Array:
+        """D(q, p), in closed form where there is one, and otherwise by Monte Carlo.
+
+        Parameters
+        ----------
+        q, p : numpyro.distributions.Distribution
+            With one event shape. For the joint law of several numbers, use ``.to_event(1)``.
+        key : jax.Array, optional
+            Needed only by an estimate, which is differentiable in both laws.
+        num_samples : int, optional
+            An estimate's draws from each law. By default 32,768, or fewer for large events.
+
+        Returns
+        -------
+        jax.Array
+            One value for each law in the batch, as in NumPyro's ``kl_divergence``. An infinite
+            divergence is inf. Draws cannot show one that comes only from the far tails.
+        """
+        q, p = _broadcast(q, p)
+        size = max(1, math.prod(q.shape()))
+        if num_samples is None:
+            num_samples = int(np.clip(MAX_DRAWN_VALUES // size, *NUM_DRAWS))
+        check_count("num_samples", num_samples, 4)
+        if key is not None:
+            check_result_size("The draws", 8 * num_samples * size, "Lower `num_samples`.")
+        try:
+            return self._between(NumPyroPair(NumPyroLaw(q), NumPyroLaw(p), key, num_samples))
+        except MissingKeyError:
+            raise ValueError(
+                f"{self!r} has no closed form for these laws, so it needs a `key`, such as "
+                "key=jax.random.key(0)."
+            ) from None
+
+    def __add__(self, other: Any) -> Divergence:
+        if not isinstance(other, Divergence):
+            return self if isinstance(other, int) and other == 0 else NotImplemented
+        return Sum(self._terms + other._terms)
+
+    __radd__ = __add__  # For the 0 with which `sum` starts.
+
+    def __mul__(self, weight: Any) -> Divergence:
+        if isinstance(weight, Divergence):
+            return NotImplemented
+        check_positive("multiplier", weight, allow_zero=True)
+        return Sum(tuple((weight * own, part) for own, part in self._terms))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> Divergence:
+        check_positive("divisor", divisor)
+        return self * (1 / divisor)
+
+    @property
+    def _terms(self) -> tuple[tuple[Any, Divergence], ...]:
+        """Each plain divergence in it, after its weight."""
+        return ((1.0, self),)
+
+    def _between(self, pair: Pair) -> jax.Array:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, repr=False)
+class Sum(Divergence):
+    terms: tuple[tuple[Any, Divergence], ...]
+
+    def __repr__(self) -> str:
+        return " + ".join(
+            f"{weight} * {part!r}".removeprefix("1.0 * ") for weight, part in self.terms
+        )
+
+    @property
+    def _terms(self) -> tuple[tuple[Any, Divergence], ...]:
+        return self.terms
+
+    def _between(self, pair: Pair) -> jax.Array:
+        values = [weight * jnp.where(weight > 0, d._between(pair), 0) for weight, d in self.terms]
+        return sum(values[1:], values[0])
+
+
+def check_divergence(divergence: Any) -> None:
+    if isinstance(divergence, type) and issubclass(divergence, Divergence):
+        name = divergence.__name__
+        raise ValueError(f"`divergence` is a class; call it, as in pb.divergences.{name}(...).")
+    if not isinstance(divergence, Divergence):
+        raise ValueError(
+            "`divergence` must be one of pb.divergences, such as pb.divergences.KL(); "
+            f"got {divergence!r}."
+        )
+
+
+def _broadcast(q: Any, p: Any) -> tuple[dist.Distribution, dist.Distribution]:
+    for name, law in (("q", q), ("p", p)):
+        if not isinstance(law, dist.Distribution):
+            raise TypeError(f"`{name}` must be a NumPyro distribution; got {law!r}.")
+    if q.event_shape != p.event_shape:
+        raise ValueError(
+            f"`q` has events of shape {q.event_shape} and `p` of shape {p.event_shape}. Give them "
+            "one shape, as in dist.Normal(0, 1).expand([3]).to_event(1)."
+        )
+    shape = jnp.broadcast_shapes(q.batch_shape, p.batch_shape)
+    return q.expand(shape), p.expand(shape)

@@ -1,0 +1,207 @@
+"""Divergences that depend on two laws only through their density ratio, t = q/p."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from postbayes.divergences.base import Divergence
+from postbayes.divergences.pair import Pair
+from postbayes.inputs import check_positive, in_float64, is_traced
+
+
+@dataclass(frozen=True, repr=False)
+class Generated(Divergence):
+    """An f-divergence, E_p f(t)."""
+
+    def _f(self, t: jax.Array) -> Any:
+        raise NotImplementedError
+
+    def _between(self, pair: Pair) -> jax.Array:
+        return pair.f_divergence(self._f)
+
+
+@dataclass(frozen=True, repr=False)
+class KL(Generated):
+    r"""The Kullback–Leibler divergence, :math:`\int q \log(q/p)`, which gives Gibbs posteriors.
+
+    ``KL() / w`` has the same effect as a learning rate of w. Gaussian, Gamma, Beta and Dirichlet
+    pairs have a closed form.
+
+    Examples
+    --------
+    >>> import numpyro.distributions as dist
+    >>> import postbayes as pb
+    >>> float(pb.divergences.KL()(dist.Normal(3, 1), dist.Normal(0, 1)))
+    4.5
+    """
+
+    def _f(self, t: jax.Array) -> jax.Array:
+        return t * jnp.log(t)
+
+    def _between(self, pair: Pair) -> jax.Array:
+        return pair.kl()
+
+
+@dataclass(frozen=True, repr=False)
+class Renyi(Divergence):
+    r"""Rényi's divergence, on the scale of Knoblauch, Jewson and Damoulas (2022).
+
+    .. math:: D_\alpha = \frac{1}{\alpha(\alpha - 1)} \log \int q^\alpha p^{1-\alpha}.
+
+    That is the usual one divided by α. It is KL(q, p) at α = 1, and tends to KL(p, q) as α → 0.
+    Below 1 a belief can escape a badly placed prior by widening. Above 1 it narrows, and the
+    divergence is infinite once q is too wide. Gaussians have a closed form. The estimate for other
+    laws is biased, and poor in many dimensions or if they barely overlap.
+
+    Parameters
+    ----------
+    alpha : float
+        Above 0.
+
+    Examples
+    --------
+    >>> import numpyro.distributions as dist
+    >>> import postbayes as pb
+    >>> wide, prior = dist.Normal(0, 2), dist.Normal(0, 1)
+    >>> [round(float(pb.divergences.Renyi(a)(wide, prior)), 3) for a in (0.5, 1, 2)]
+    [0.446, 0.807, inf]
+    """
+
+    alpha: float
+
+    def __post_init__(self) -> None:
+        check_positive("alpha", self.alpha)
+
+    def _between(self, pair: Pair) -> jax.Array:
+        # Next to 1, rounding in the quotient is larger than the distance to KL.
+        is_kl = abs(self.alpha - 1) < jnp.finfo(jnp.result_type(self.alpha, float)).eps ** 0.45
+        if not is_traced(is_kl):
+            return pair.kl() if is_kl else _renyi(pair, self.alpha)
+        return jnp.where(is_kl, pair.kl(), _renyi(pair, jnp.where(is_kl, 0.5, self.alpha)))
+
+
+def _renyi(pair: Pair, alpha: Any) -> jax.Array:
+    return pair.log_affinity(alpha) / (alpha * (alpha - 1))
+
+
+@dataclass(frozen=True, repr=False)
+class ChiSquared(Generated):
+    r"""The χ² divergence, :math:`\int q^2/p - 1`.
+
+    It holds a belief close to the prior, and its exact posterior is 0 wherever the loss is high.
+    Gaussians have a closed form, which is infinite if q's variance is twice p's or more.
+
+    Examples
+    --------
+    >>> import numpyro.distributions as dist
+    >>> import postbayes as pb
+    >>> round(float(pb.divergences.ChiSquared()(dist.Normal(1, 1), dist.Normal(0, 1))), 3)
+    1.718
+    """
+
+    def _f(self, t: jax.Array) -> jax.Array:
+        return t**2 - 1
+
+    def _between(self, pair: Pair) -> jax.Array:
+        return jnp.expm1(pair.log_affinity(2.0))
+
+
+@dataclass(frozen=True, repr=False)
+class Hellinger(Generated):
+    r"""The squared Hellinger distance, :math:`1 - \int \sqrt{q p}`.
+
+    It is at most 1, so a loss summed over many rows overwhelms it, and the belief shrinks towards
+    a point. Gaussians have a closed form.
+
+    Examples
+    --------
+    >>> import numpyro.distributions as dist
+    >>> import postbayes as pb
+    >>> hellinger = pb.divergences.Hellinger()
+    >>> [round(float(hellinger(dist.Normal(m), dist.Normal())), 3) for m in (1, 50)]
+    [0.118, 1.0]
+    """
+
+    def _f(self, t: jax.Array) -> jax.Array:
+        return (jnp.sqrt(t) - 1) ** 2 / 2
+
+    def _between(self, pair: Pair) -> jax.Array:
+        return -jnp.expm1(pair.log_affinity(0.5))
+
+
+@dataclass(frozen=True, repr=False)
+class TotalVariation(Generated):
+    r"""The total variation distance, :math:`\frac12 \int |q - p|`, by Monte Carlo.
+
+    It is both an f-divergence and an integral probability metric: the most by which q and p
+    disagree about the mean of a function whose range is 1.
+
+    Examples
+    --------
+    >>> import jax, numpyro.distributions as dist
+    >>> import postbayes as pb
+    >>> q, p = dist.Uniform(0, 1), dist.Uniform(0, 4)
+    >>> round(float(pb.divergences.TotalVariation()(q, p, key=jax.random.key(0))), 2)
+    0.75
+    """
+
+    def _f(self, t: jax.Array) -> jax.Array:
+        return jnp.sign(t - 1) * (t - 1) / 2  # Unlike abs, its slope at 1 is 0.
+
+
+@dataclass(frozen=True, repr=False)
+class FDivergence(Generated):
+    r"""Any f-divergence, :math:`\int p\, f(q/p)`, by Monte Carlo.
+
+    Parameters
+    ----------
+    f : callable
+        A convex function of one positive number, with f(1) = 0, written with ``jax.numpy``.
+
+    Examples
+    --------
+    The reverse KL divergence:
+
+    >>> import jax, jax.numpy as jnp, numpyro.distributions as dist
+    >>> import postbayes as pb
+    >>> reverse = pb.divergences.FDivergence(lambda t: -jnp.log(t))
+    >>> round(float(reverse(dist.Normal(1, 1), dist.Normal(0, 1), key=jax.random.key(0))), 1)
+    0.5
+    """
+
+    f: Callable[[jax.Array], Any]
+
+    def __post_init__(self) -> None:
+        if not callable(self.f):
+            raise ValueError(f"`f` must be a function, such as lambda t: t**2 - 1; got {self.f!r}.")
+        _check_generator(self.f)
+
+    def _f(self, t: jax.Array) -> Any:
+        return self.f(t)
+
+
+@in_float64
+def _check_generator(f: Callable[[jax.Array], Any]) -> None:
+    ratios = 2.0 ** np.arange(-12, 12.5, 0.5)
+    try:
+        with jax.ensure_compile_time_eval():
+            values, slopes = jax.vmap(jax.value_and_grad(f))(ratios)
+    except TypeError as error:
+        raise ValueError(
+            "`f` must map one number to one number, with jax.numpy in place of NumPy, math and "
+            "`if`, so that JAX can differentiate it."
+        ) from error
+    if is_traced(values):
+        return
+    values, slopes = np.asarray(values), np.asarray(slopes)
+    if not abs(at_one := values[ratios == 1][0]) <= 1e-6 * np.ptp(slopes[22:27]) + 1e-12:
+        raise ValueError(f"`f` must be 0 at 1, and is {at_one:.6g}.")
+    slopes = slopes[np.isfinite(slopes)]
+    if (np.diff(slopes) < -1e-9 * np.abs(slopes[1:])).any() or not np.ptp(slopes) > 0:
+        raise ValueError("`f` must be convex, and not a straight line.")

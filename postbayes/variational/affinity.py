@@ -1,0 +1,133 @@
+"""log ∫ q^α π^(1−α), for a Gaussian q and a model's prior.
+
+A plain Monte Carlo estimate is useless in many dimensions. So the prior is written as a Gaussian
+times a remainder. The Gaussian has a closed form, and the remainder, which involves only the sites
+that are not Gaussian, is averaged under the law proportional to q^α times that Gaussian^(1−α).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import logsumexp
+
+from postbayes.divergences import gaussian
+from postbayes.divergences.gaussian import Gaussian
+from postbayes.divergences.laws import paired_noise
+from postbayes.model import latents
+from postbayes.variational.prior import Prior
+
+NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(12)
+"""They reach 5.5 sds. For α > 1 the true integral is often infinite, but only from further out."""
+
+FLAT = 0.01
+"""The least precision of a stand-in for the prior, as a share of q's."""
+
+MAX_MOVES = 30
+
+
+def log_affinity(q: Gaussian, prior: Prior, alpha: Any, key: jax.Array, count: int) -> jax.Array:
+    places = latents.unflatten(prior.shapes, np.arange(q.mean.size))
+    places = {name: own.ravel() for name, own in places.items()}
+    stand_ins = _stand_ins(jax.lax.stop_gradient(q), prior, places, jax.lax.stop_gradient(alpha))
+    reference = Gaussian.joined(list(stand_ins.values()))
+    total, proposal = (
+        gaussian.log_affinity(q, reference, alpha),
+        gaussian.tilted(q, reference, alpha),
+    )
+
+    rest = [name for name in prior.sites if name not in prior.gaussians]
+    linked = set().union(*prior.parents.values())
+    alone = [n for n in rest if n in prior.scalars and n not in linked and proposal.is_diagonal]
+    for name in alone:
+        points = proposal.mean[places[name]] + proposal.root[places[name]] * NODES[:, None]
+        excess = prior.scalar_log_density(name, points) - _log_normal(stand_ins[name], points)
+        total += logsumexp((1 - alpha) * excess, 0, (WEIGHTS / WEIGHTS.sum())[:, None]).sum()
+    if not (joint := [name for name in rest if name not in alone]):
+        return total
+
+    def remainder(point: jax.Array) -> Any:
+        terms = prior.terms(latents.unflatten(prior.shapes, point))
+        stood_in = (stand_ins[n].log_density(point[places[n]]) for n in joint if n in places)
+        return sum(terms[name] for name in joint) - sum(stood_in)
+
+    needed = [name for name in places if name in joint or name in linked]
+    points = jnp.broadcast_to(proposal.mean, (count, q.mean.size))
+    if needed:
+        chosen = np.concatenate([places[name] for name in needed])
+        root = proposal.root[chosen]
+        root = root if proposal.is_diagonal else jnp.linalg.cholesky(root @ root.T)
+        own = Gaussian(proposal.mean[chosen], root)
+        points = points.at[:, chosen].set(own.at(paired_noise(key, count, own.mean)))
+    return total + logsumexp((1 - alpha) * jax.vmap(remainder)(points)) - np.log(count)
+
+
+def is_nearly_exact(q: Gaussian, prior: Prior) -> bool:
+    """Whether draws are needed for a few independent numbers at most."""
+    rest = [name for name in prior.sites if name not in prior.gaussians]
+    if not set(rest) <= set(prior.scalars):
+        return False
+    return q.is_diagonal or sum(math.prod(prior.shapes[name]) for name in rest) <= 3
+
+
+def _stand_ins(q: Gaussian, prior: Prior, places: Any, alpha: Any) -> dict[str, Gaussian]:
+    """A Gaussian for each site. The choice affects the estimate's noise, and not its target."""
+    others = sum(own.size for name, own in places.items() if name not in prior.gaussians)
+    # Correlated coordinates share one budget of precision, past which α > 1 has no integral.
+    budget = 1 if q.is_diagonal else 1 / max(others, 1)
+    stand_ins = {}
+    for name, own in places.items():
+        marginal = Gaussian(q.mean[own], q.sds[own])
+        if name in prior.gaussians:
+            stand_ins[name] = prior.gaussians[name]
+        elif name in prior.scalars:
+            log_density = partial(prior.scalar_log_density, name)
+            stand_ins[name] = _local_gaussian(log_density, marginal, alpha, budget)
+        else:
+            stand_ins[name] = Gaussian(marginal.mean, marginal.root / np.sqrt(FLAT * budget / 10))
+    return stand_ins
+
+
+def _local_gaussian(
+    log_density: Callable[[jax.Array], jax.Array], q: Gaussian, alpha: Any, budget: float
+) -> Gaussian:
+    """Fit a parabola to the log prior at the integrand's peak, which may be far from q's.
+
+    Differences over the peak's width stand in for derivatives, so a corner does no harm.
+    Lengths are in q's sds.
+    """
+    beta, least = 1 - alpha, FLAT * budget / jnp.maximum(alpha, 1)
+    most = jnp.where(alpha > 1, budget * alpha / (2 * jnp.abs(beta) + 1e-30), jnp.inf)
+
+    def move(state: Any) -> Any:
+        place, width, last_step, *_, count = state
+        place = place + last_step
+        points = q.mean + q.root * (place + width * jnp.array([[-1.0], [0.0], [1.0]]))
+        left, middle, right = jax.lax.stop_gradient(log_density(points))
+        slope = jnp.nan_to_num((right - left) / (2 * width), posinf=0, neginf=0)
+        bend = jnp.nan_to_num((2 * middle - left - right) / width**2, posinf=0, neginf=0)
+        bend = jnp.clip(bend, least, most)
+        step = (beta * slope - alpha * place) / (alpha + beta * bend)
+        limit = jnp.where(step * last_step < 0, jnp.abs(last_step) / 2, jnp.inf)
+        step = jnp.clip(step, -limit, limit)
+        return place, (alpha + beta * bend) ** -0.5, step, slope, bend, count + 1
+
+    def is_moving(state: Any) -> jax.Array:
+        _, width, step, *_, count = state
+        is_far = jnp.any(jnp.abs(step) > width) & (alpha < 1)
+        return (count == 0) | (is_far & (count < MAX_MOVES))
+
+    zeros = jnp.zeros_like(q.mean)
+    start = zeros, zeros + 1, zeros, zeros, zeros, 0
+    place, _, _, slope, bend, _ = jax.lax.while_loop(is_moving, move, start)
+    return Gaussian(q.mean + q.root * (place + slope / bend), q.root / jnp.sqrt(bend))
+
+
+def _log_normal(law: Gaussian, points: jax.Array) -> jax.Array:
+    return jax.scipy.stats.norm.logpdf(points, law.mean, law.root)

@@ -1,0 +1,185 @@
+"""Stochastic descent whose steps are measured in the belief's own sds.
+
+A step is one evaluation of the objective. Adam moves after each pair of them, whose noise largely
+cancels. A run has two halves. In the first, Adam restarts every hundred steps or so from a fresh
+frame, and the stride of a parameter that keeps heading one way grows. In the second, the frame
+stays put, the step size falls, and the iterates are averaged.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from postbayes.compilation import Program
+from postbayes.variational.families import Family
+
+CHUNK = 1000
+"""The most steps in one compiled call. Fewer reuse the same code."""
+
+ROUND, MAX_ROUNDS = 100, 40
+NUM_BLOCKS = 6
+
+HEADING = 0.4
+"""A parameter is travelling if it covered this share of the most that it could in a round."""
+
+CLIP = 30.0
+"""In root mean squares of the past gradients. One spike would otherwise stall Adam for long."""
+
+PULL = 0.1
+"""In sds: how far from the optimum a steady gradient may put the belief."""
+
+# Plain Adam's divisor follows the latest batches, which weighs the rows unevenly.
+_ADAM = optax.scale_by_amsgrad(b2=0.995)
+
+
+class _State(NamedTuple):
+    move: Any
+    last_good: Any
+    adam: Any
+
+
+class Stretch(NamedTuple):
+    """Some steps: the state after them, the mean move and scaled gradient, and the objectives."""
+
+    state: _State
+    move: np.ndarray
+    gradient: np.ndarray
+    values: np.ndarray
+
+
+class Outcome(NamedTuple):
+    """Of a run's averaged steps. `is_pulled` says that the gradient still points one way."""
+
+    values: np.ndarray
+    is_pulled: bool
+
+
+@jax.jit
+def _advance(
+    objective: Program,
+    frame: Any,
+    key: Any,
+    state: _State,
+    scales: Any,
+    step_size: Any,
+    first: Any,
+    count: Any,
+) -> Any:
+    def update(pair: Any, carry: Any) -> Any:
+        (move, last_good, adam), moves, gradients, values = carry
+
+        def step(number: Any, sums: Any) -> Any:
+            value, gradient = jax.value_and_grad(objective)(move, frame, key, first + number)
+            return sums[0] + value, sums[1] + gradient, sums[2].at[number].set(value)
+
+        length = jnp.minimum(2, count - 2 * pair)
+        start = 0.0, zeros, values
+        value, gradient, values = jax.lax.fori_loop(2 * pair, 2 * pair + length, step, start)
+        gradient *= scales / length
+        is_good = jnp.isfinite(value + jnp.sum(gradient**2))
+        limit = jnp.where((adam.count > 20) & (adam.nu > 0), CLIP * jnp.sqrt(adam.nu_max), jnp.inf)
+        gradient = jnp.where(is_good, jnp.clip(gradient, -limit, limit), 0)
+        direction, adam = _ADAM.update(gradient, adam)
+        # From an infinite objective, go half of the way back.
+        new = jnp.where(is_good, move - step_size * scales * direction, (move + last_good) / 2)
+        state = _State(new, jnp.where(is_good, move, last_good), adam)
+        values = values.at[2 * pair].add(jnp.where(is_good, 0, jnp.inf))
+        return state, moves + length * state.last_good, gradients + length * gradient, values
+
+    zeros = jnp.zeros_like(state.move)
+    return jax.lax.fori_loop(0, (count + 1) // 2, update, (state, zeros, zeros, jnp.zeros(CHUNK)))
+
+
+@dataclass
+class Descent:
+    """`steps_per_pass` is the number of steps after which minibatches have covered all rows."""
+
+    objective: Program
+    family: Family
+    frame: Any
+    key: np.ndarray
+    scales: np.ndarray
+    steps_per_pass: float = 2
+    bar: Any = None
+    trace: list[np.ndarray] = field(default_factory=list)
+    num_steps: int = 0
+
+    def value_at(self, frame: Any, count: int = 16) -> float:
+        """The objective, from the same random numbers at every call."""
+        arguments = self.objective, frame, self.key, self._fresh(), self.scales
+        return float(_defined(np.asarray(_advance(*arguments, 0.0, 0, count)[-1])[:count]).mean())
+
+    def run(self, count: int, step_size: float) -> Outcome:
+        averaged = max(1, 3 * count // 8)
+        if averaged >= self.steps_per_pass:
+            averaged = round(averaged // self.steps_per_pass * self.steps_per_pass)
+        slowing = min(count // 8, count - averaged)
+        self.travel(count - averaged - slowing, step_size)
+
+        # Adam divides by the batches' noise, which whole passes cancel, so noise earns longer steps.
+        last_size = step_size * np.clip(np.sqrt(self.steps_per_pass) / 25, 0.1, 1)
+        state = self._fresh()
+        for part, share in zip(_split(slowing, 3), (1 / 4, 1 / 7, 0), strict=False):
+            state = self._steps(state, part, max(last_size, share * step_size)).state
+        blocks = []
+        for part in _split(averaged, NUM_BLOCKS):
+            blocks.append(self._steps(state, part, last_size))
+            state = blocks[-1].state
+        move = np.average([b.move for b in blocks], 0, [len(b.values) for b in blocks])
+        self.frame = self.family.moved(self.frame, move)
+        values = np.concatenate([block.values for block in blocks])
+        return Outcome(values, _is_pulled(np.array([block.gradient for block in blocks])))
+
+    def travel(self, count: int, step_size: float) -> None:
+        parts = _split(count, int(np.clip(count // ROUND, 1, MAX_ROUNDS)))
+        sizes = step_size * np.minimum(1, np.geomspace(3, 1 / 3, len(parts) + 1)[1:])
+        for part, size in zip(parts, sizes, strict=True):
+            move = np.asarray(self._steps(self._fresh(), part, size).state.last_good)
+            self.frame = self.family.moved(self.frame, move)
+            is_heading = np.abs(move) > HEADING * min(part / 2, ROUND) * size * self.scales
+            is_heading &= self.family.may_travel(self.frame)
+            natural = self.family.scales(self.frame)
+            self.scales = np.maximum(natural, self.scales * np.where(is_heading, 4, 1 / 3))
+
+    def _fresh(self) -> _State:
+        zeros = np.zeros_like(self.scales)
+        return _State(zeros, zeros, optax.ScaleByAmsgradState(np.int32(0), zeros, zeros, zeros))
+
+    def _steps(self, state: _State, count: int, step_size: float) -> Stretch:
+        moves, gradients, values = 0.0, 0.0, []
+        for part in _split(count, -(-count // CHUNK)):
+            arguments = self.frame, self.key, state, self.scales, float(step_size)
+            state, *sums = _advance(self.objective, *arguments, self.num_steps, part)
+            own_moves, own_gradients, own_values = jax.device_get(sums)
+            moves, gradients = moves + own_moves, gradients + own_gradients
+            values.append(_defined(own_values[:part]))
+            self.num_steps += part
+            if self.bar is not None:
+                self.bar.update(part)
+        self.trace += values
+        return Stretch(state, moves / count, gradients / count, np.concatenate(values))  # type: ignore[arg-type]
+
+
+def _defined(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, np.inf)
+
+
+def _split(count: int, parts: int) -> list[int]:
+    """Nearly equal parts, none of them empty, which keep pairs of steps together."""
+    edges = np.unique(np.append(2 * np.floor(np.linspace(0, count / 2, parts + 1)[:-1]), count))
+    return np.diff(edges).astype(int).tolist()
+
+
+def _is_pulled(gradients: np.ndarray) -> bool:
+    """Whether the blocks' mean gradients agree. At an optimum, each undoes the one before."""
+    if len(gradients) < NUM_BLOCKS:
+        return True
+    early, late = (half.mean(0) for half in np.split(gradients, 2))
+    noise = np.linalg.norm(gradients.var(0, ddof=1)) / (NUM_BLOCKS / 2)
+    return bool(early @ late > PULL**2 * len(early) + 3 * noise)

@@ -1,0 +1,137 @@
+"""Families of beliefs, in coordinates that make an optimiser's steps free of units.
+
+A `frame` is one member of the family, and a flat `move` leads from it to another. The optimiser
+folds its move into the frame now and then, and asks how long a step of about one sd is.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from postbayes.divergences.gaussian import Gaussian
+from postbayes.divergences.laws import GaussianLaw
+from postbayes.model import latents
+from postbayes.variational.guides import GuideLaw
+
+
+class Draws(NamedTuple):
+    """The belief, some unconstrained points from it, and an estimate of its entropy."""
+
+    law: GaussianLaw | GuideLaw
+    points: jax.Array
+    entropy: jax.Array
+
+
+class Family(Protocol):
+    def draw(
+        self, frame: Any, move: jax.Array, data: Any, key: jax.Array, sign: Any, count: int
+    ) -> Draws:
+        """Traced. Steps come in pairs that share a key, and have signs of 1 and −1."""
+
+    def moved(self, frame: Any, move: np.ndarray) -> Any: ...
+
+    def scales(self, frame: Any) -> np.ndarray:
+        """For each element of a move, the length that shifts the belief by about one sd."""
+
+    def may_travel(self, frame: Any) -> np.ndarray:
+        """The elements whose optimum may be any number of `scales` away."""
+
+    def sample(self, frame: Any, count: int, seed: int) -> np.ndarray: ...
+
+    def params(self, frame: Any) -> dict[str, Any]: ...
+
+
+class GaussianFrame(NamedTuple):
+    """The mean moves along the columns of `steering`, which has a unit diagonal, or is None."""
+
+    mean: np.ndarray
+    root: np.ndarray
+    steering: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class Gaussians:
+    """Mean-field or full-rank. `curvature` is a Cholesky factor of Laplace's covariance, if known.
+
+    A move holds a shift of the mean, and then a triangular matrix that multiplies the root, with
+    logs on its diagonal. In a mean-field belief it is that diagonal alone.
+    """
+
+    shapes: latents.Shapes
+    is_full: bool
+    curvature: np.ndarray | None
+
+    def frame(self, mean: np.ndarray, root: np.ndarray) -> GaussianFrame:
+        steering = root if self.curvature is None else self.curvature
+        return GaussianFrame(
+            mean, root, steering / np.diag(steering) if steering.ndim > 1 else None
+        )
+
+    def draw(
+        self, frame: Any, move: jax.Array, data: Any, key: jax.Array, sign: Any, count: int
+    ) -> Draws:
+        mean, logs, stretch = self._parts(frame, move, jnp)
+        noise = sign * jax.random.normal(key, (count, mean.size))
+        law = Gaussian(mean, frame.root @ stretch if self.is_full else frame.root * stretch)
+        # Applying the factors in turn spares KL their product.
+        points = mean + (noise @ stretch.T) @ frame.root.T if self.is_full else law.at(noise)
+        return Draws(GaussianLaw(law), points, Gaussian(mean, frame.root).entropy + logs.sum())
+
+    def moved(self, frame: GaussianFrame, move: np.ndarray) -> GaussianFrame:
+        mean, _, stretch = self._parts(frame, move, np)
+        return self.frame(mean, frame.root @ stretch if self.is_full else frame.root * stretch)
+
+    def scales(self, frame: GaussianFrame) -> np.ndarray:
+        size, shifts = frame.mean.size, np.diag(frame.root) if self.is_full else frame.root
+        if self.curvature is not None:
+            # Laplace's shape at the belief's size. On a ridge, a mean-field sd is far too short.
+            shifts = np.diag(self.curvature) * self.relative_width(frame)
+        stretches = np.full(size, 0.5)
+        if self.is_full:
+            stretches = np.diag(stretches) + np.tri(size, k=-1) / np.sqrt(size)
+        return np.concatenate([shifts, stretches.ravel()])
+
+    def may_travel(self, frame: GaussianFrame) -> np.ndarray:
+        return np.arange(frame.mean.size + frame.root.size) < frame.mean.size
+
+    def sample(self, frame: GaussianFrame, count: int, seed: int) -> np.ndarray:
+        noise = np.random.default_rng(seed).normal(size=(count, frame.mean.size))
+        # So that the draws' mean and sd are the belief's own.
+        noise = (noise - noise.mean(0)) / noise.std(0, ddof=1)
+        return frame.mean + (noise @ frame.root.T if self.is_full else noise * frame.root)
+
+    def params(self, frame: GaussianFrame) -> dict[str, Any]:
+        sds = np.linalg.norm(frame.root, axis=1) if self.is_full else frame.root
+        params = {"loc": latents.unflatten(self.shapes, frame.mean)}
+        params["scale"] = latents.unflatten(self.shapes, sds)
+        return params | ({"scale_tril": frame.root} if self.is_full else {})
+
+    @cached_property
+    def laplace_root(self) -> np.ndarray:
+        """The member that is closest in KL to Laplace's approximation."""
+        curvature: Any = self.curvature
+        if self.is_full:
+            return curvature
+        sds = np.linalg.norm(curvature, axis=1)
+        return sds / np.linalg.norm(np.linalg.inv(curvature / sds[:, None]), axis=0)
+
+    def relative_width(self, frame: GaussianFrame) -> float:
+        roots = frame.root, self.laplace_root
+        own, laplace = (np.diag(root) if self.is_full else root for root in roots)
+        return float(np.exp(np.mean(np.log(own / laplace))))
+
+    def _parts(self, frame: GaussianFrame, move: Any, library: Any) -> tuple[Any, Any, Any]:
+        size = frame.mean.size
+        shift, logs = move[:size], move[size:]
+        mean = frame.mean + (shift if frame.steering is None else frame.steering @ shift)
+        if not self.is_full:
+            return mean, logs, library.exp(logs)
+        matrix, eye = logs.reshape(size, size), library.eye(size)
+        logs = (matrix * eye).sum(1)
+        return mean, logs, library.tril(matrix, -1) + eye * library.exp(logs)

@@ -1,0 +1,275 @@
+"""`GVI`: the best belief in a parametric family, for any loss and any divergence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from numpyro.infer.autoguide import AutoGuide
+
+from postbayes import progress
+from postbayes.divergences import KL, Divergence
+from postbayes.divergences.base import check_divergence
+from postbayes.inputs import (
+    check_count,
+    check_positive,
+    check_result_size,
+    draw_keys,
+    in_float64,
+    seed_words,
+    warn,
+)
+from postbayes.learning_rates.base import check_fixed_rates
+from postbayes.losses.base import LossLike
+from postbayes.losses.likelihood import NegLogLikelihood
+from postbayes.model import sites
+from postbayes.model.freezing import frozen_losses, site_losses
+from postbayes.model.handler import generalize
+from postbayes.model.predictive import constrain
+from postbayes.model.target import Losses, Rates, Target
+from postbayes.posterior import Source, reported_loss
+from postbayes.variational import checks, schedule, start
+from postbayes.variational.batches import PILOT_ROWS, Batches
+from postbayes.variational.descent import Descent
+from postbayes.variational.families import Gaussians
+from postbayes.variational.guided import Guided
+from postbayes.variational.objective import Objective
+from postbayes.variational.result import VariationalPosterior
+
+GUIDES = "mean_field", "full_rank"
+STEP_SIZE = 0.1
+MAX_FULL_RANK = 2000
+MAX_STEPS = 2**27
+
+LEAD_STEPS = 1000
+"""Far from the data a robust loss has no slope, so the likelihood leads the way for this long."""
+
+
+@dataclass(frozen=True, eq=False)
+class GVI:
+    r"""Generalised variational inference (Knoblauch, Jewson and Damoulas, 2022).
+
+    It finds the belief q in a family that minimises
+
+    .. math:: \lambda\, E_q[L(\theta)] + D(q, \pi).
+
+    The defaults give ordinary variational Bayes. Change `loss` if the model may be wrong, and
+    `divergence` if the prior may be. It issues a `PostBayesWarning` if it has not converged.
+
+    Parameters
+    ----------
+    model : callable
+        A NumPyro model whose latent sites are continuous.
+    loss : loss, function or dict of them by site
+        A site that a dict leaves out keeps its likelihood.
+    divergence : one of pb.divergences
+        It acts in NumPyro's unconstrained coordinates.
+    learning_rate : float or dict of floats by site
+        λ, at least 0. It is not the optimiser's step size.
+    guide : "mean_field", "full_rank", a NumPyro guide, or a class of automatic guide
+        The first two are Gaussian in the unconstrained coordinates, and "full_rank" takes up to
+        2,000 parameters. A guide of your own takes the model's arguments, and starts where you
+        start it.
+    num_steps : "auto" or int
+        "auto" makes runs of doubling length until two agree: 6,000 to 62,000 steps in all, or
+        more if minibatches need more to cover the rows.
+    step_size : "auto" or float
+        Adam's first step, in the belief's own sds, so it has no units. "auto" is 0.1.
+    batch_size : int, optional
+        The rows that a step sees. The loss is scaled up to all rows, and the divergence is not.
+    row_args : str or sequence of str
+        The names of the model's arguments whose first axis a minibatch slices.
+    num_particles : int
+        The draws behind each step's expected loss.
+    num_samples : int
+        How many draws the result holds.
+    seed : int or JAX key
+    progress : bool
+        Whether a stage that lasts over three seconds shows a progress bar.
+
+    Notes
+    -----
+    A Gaussian guide and a Gaussian prior use closed forms. Under `Renyi`, `ChiSquared` and
+    `Hellinger`, a Gaussian guide integrates the prior's Gaussian sites exactly, and its other
+    independent numbers by quadrature. Only the rest, such as a hierarchy, is estimated from draws.
+    Any other guide estimates it all, which is biased beyond a few parameters; a warning says so.
+
+    For `Renyi` above 1 and `ChiSquared`, a prior with lighter tails than a Gaussian's, such as that
+    of the log of a HalfNormal, is infinitely far from every Gaussian. The fit ignores what lies
+    beyond about five of the belief's sds, and so stays finite.
+
+    Examples
+    --------
+    With a prior 20 sds from the data, Bayes is pulled away and is sure of itself:
+
+    >>> import numpy as np, numpyro, numpyro.distributions as dist
+    >>> import postbayes as pb
+    >>> def model(y):
+    ...     mean = numpyro.sample("mean", dist.Normal(-20, 1))
+    ...     numpyro.sample("y", dist.Normal(mean, 1), obs=y)
+    >>> for divergence in (pb.divergences.KL(), pb.divergences.Renyi(0.3)):
+    ...     draws = pb.GVI(model, divergence=divergence).fit(np.zeros(10)).samples["mean"]
+    ...     print(f"{draws.mean():.1f} ± {draws.std():.1f}")
+    -1.8 ± 0.3
+    -0.4 ± 2.6
+    """
+
+    model: Callable[..., Any]
+    _: KW_ONLY
+    loss: LossLike | Mapping[str, LossLike] = NegLogLikelihood()  # noqa: RUF009 (immutable)
+    divergence: Divergence = KL()  # noqa: RUF009 (immutable)
+    learning_rate: float | Mapping[str, float] = 1.0
+    guide: Literal["mean_field", "full_rank"] | Callable[..., Any] = "mean_field"
+    num_steps: int | Literal["auto"] = "auto"
+    step_size: float | Literal["auto"] = "auto"
+    batch_size: int | None = None
+    row_args: str | Sequence[str] = ()
+    num_particles: int = 1
+    num_samples: int = 4000
+    seed: int | jax.Array = 0
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        sites.check_model(self.model)
+        sites.read_losses(self.loss)
+        check_divergence(self.divergence)
+        check_fixed_rates(self.learning_rate)
+        if not (callable(self.guide) or self.guide in GUIDES):
+            raise ValueError(
+                f"`guide` must be in {GUIDES}, or a NumPyro guide; got {self.guide!r}."
+            )
+        if self.num_steps != "auto":
+            check_count("num_steps", self.num_steps, 1, MAX_STEPS)
+        if self.step_size != "auto":
+            check_positive("step_size", self.step_size)
+        if self.batch_size is not None:
+            check_count("batch_size", self.batch_size, 1)
+        names = (self.row_args,) if isinstance(self.row_args, str) else self.row_args
+        if not (isinstance(names, Sequence) and all(isinstance(name, str) for name in names)):
+            raise ValueError(f'`row_args` must be names, such as ("x", "y"); got {names!r}.')
+        check_count("num_particles", self.num_particles, 1)
+        check_count("num_samples", self.num_samples, 4)
+        seed_words(self.seed)
+        object.__setattr__(self, "row_args", tuple(names))
+        for option in ("loss", "learning_rate"):
+            if isinstance(value := getattr(self, option), Mapping):
+                object.__setattr__(self, option, dict(value))  # Safe from later edits.
+
+    @in_float64
+    def fit(self, /, *args: Any, **kwargs: Any) -> VariationalPosterior:
+        """Fit the model to data, which are passed on as in `GibbsPosterior.fit`.
+
+        Returns
+        -------
+        VariationalPosterior
+
+        Raises
+        ------
+        ValueError
+            If the objective is infinite wherever the belief starts, or a minibatch does not stand
+            for its rows, and for whatever `GibbsPosterior.fit` refuses.
+        """
+        return self._fit(Target.of(self.model, args, kwargs))
+
+    def _fit(self, target: Target) -> VariationalPosterior:
+        size, rng = target.layout.size, np.random.default_rng(seed_words(self.seed))
+        check_result_size("The draws", self.num_samples * size, "Lower num_samples.")
+        if self.guide == "full_rank" and size > MAX_FULL_RANK:
+            raise ValueError(
+                f"A full-rank guide takes up to {MAX_FULL_RANK:,} parameters, and the model has "
+                f'{size:,}. Use "mean_field", or NumPyro\'s AutoLowRankMultivariateNormal.'
+            )
+        sites.check_site_names("learning_rate", self.learning_rate, target.layout.data)
+        rates = {n: float(sites.rate_for(self.learning_rate, n)) for n in target.layout.data}
+        batches = self.batch_size and Batches.of(target, self.batch_size, self.row_args, rng)
+        with progress.shown(self.progress):
+            losses = site_losses(target, self.loss)
+            losses = frozen_losses(target, losses, sum(seed_words(self.seed)))
+            objective, descent = self._begin(target, losses, rates, batches or None, rng)
+            step_size = STEP_SIZE if isinstance(self.step_size, str) else self.step_size
+            count = self.num_steps
+            total = schedule.total_steps(descent) if isinstance(count, str) else count
+            with progress.bar("Fitting the guide", total) as descent.bar:
+                if isinstance(count, str):
+                    outcome = schedule.until_settled(descent, step_size)
+                else:
+                    outcome = descent.run(count, step_size)
+        unsettled = list(checks.about_convergence(descent, outcome))
+        for message in (*unsettled, *checks.about_divergence(objective, descent.frame)):
+            warn(message)
+
+        draw_seed, seed = rng.integers(2**62, size=2).tolist()
+        points = descent.family.sample(descent.frame, self.num_samples, draw_seed)
+        diverging = np.zeros((1, self.num_samples), bool)
+        return VariationalPosterior(
+            samples=constrain(target, points),
+            loss=reported_loss(target, self.loss, losses),
+            learning_rate=self.learning_rate,
+            modes=None,
+            divergence=self.divergence,
+            objective=np.concatenate(descent.trace),
+            converged=not unsettled,
+            params=descent.family.params(descent.frame),
+            _source=Source(self, target, losses, {}, points, diverging, seed),
+        )
+
+    def _begin(
+        self, target: Target, losses: Losses, rates: Rates, batches: Batches | None, rng: Any
+    ) -> tuple[Objective, Descent]:
+        if batches:
+            batches.check(losses)
+        family: Any
+        frame: Any
+        mode = None
+        if isinstance(self.guide, str):
+            mode = start.best_mode(*_pilot(target, losses, rates, batches), rng)
+            family, frame, scales = start.gaussian_start(
+                target, self.guide == "full_rank", mode, rng
+            )
+        else:
+            family, frame = Guided.of(self._own_guide(), target, int(rng.integers(2**31)))
+            scales = family.scales(frame)
+        objective = Objective(
+            target, family, losses, rates, self.divergence, batches, self.num_particles
+        )
+        steps_per_pass = 2 * batches.count / batches.size if batches else 2
+        key = draw_keys(rng, 1)[0]
+        descent = Descent(objective.program(frame), family, frame, key, scales, steps_per_pass)
+
+        guides = target.guides(losses)
+        if mode is None and any(type(guides[name]) is not type(losses[name]) for name in losses):
+            ordinary = replace(
+                objective, losses=guides, rates=target.ordinary_rates, divergence=KL()
+            )
+            lead = replace(descent, objective=ordinary.program(frame), trace=[])
+            lead.travel(LEAD_STEPS, STEP_SIZE)
+            descent.frame, descent.scales = lead.frame, lead.scales
+        starts = [descent.frame]
+        may_move = isinstance(family, Gaussians) and self.divergence != KL()
+        # A network must keep its jitter, so it starts elsewhere only if it has to.
+        if may_move and (mode is not None or np.isinf(descent.value_at(descent.frame))):
+            starts += start.other_starts(target, family, descent.frame)
+        values = [descent.value_at(each) for each in starts]
+        if np.isinf(min(values)) and np.isinf(descent.value_at(starts[0], 1)):
+            raise ValueError(checks.infinite_objective(self.divergence))
+        if best := int(np.argmin(values)):
+            descent.frame, descent.scales = starts[best], family.scales(starts[best])
+        return objective, descent
+
+    def _own_guide(self) -> Any:
+        if isinstance(self.guide, type) and issubclass(self.guide, AutoGuide):
+            return self.guide(generalize(self.model, NegLogLikelihood()))  # Which allows for gaps.
+        return self.guide
+
+
+def _pilot(
+    target: Target, losses: Losses, rates: Rates, batches: Batches | None
+) -> tuple[Target, Losses, Rates]:
+    """With very many rows, a sample that stands for them."""
+    if batches is None or batches.count <= PILOT_ROWS:
+        return target, losses, rates
+    scaled = {name: rates[name] * batches.count / PILOT_ROWS for name in batches.sites}
+    return *batches.pilot(target, losses), rates | scaled

@@ -1,0 +1,91 @@
+"""A fitted variational belief."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from postbayes.diagnostics.rows import flag_outliers, summarize_rows
+from postbayes.inputs import in_float64
+from postbayes.plot.objective import plot_objective
+from postbayes.posterior import Posterior, describe_rows
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MAX_EAGER_ROWS = 5000
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class VariationalPosterior(Posterior):
+    """A `Posterior` of independent draws from a fitted guide. `GVI` makes one.
+
+    Its `modes` is None. With over 5,000 rows, `weights` and `outliers` are computed when first
+    read, since they can take longer than the fit.
+
+    Attributes
+    ----------
+    divergence : one of pb.divergences
+    objective : numpy.ndarray
+        Each step's noisy estimate of the objective.
+    converged : bool
+        Whether the convergence check passed. It cannot tell a local optimum from the best.
+    params : dict
+        The parameters of your own guide, as ``SVI`` would give them. For a built-in one, "loc" and
+        "scale" are dicts by site of the means and sds, in NumPyro's unconstrained coordinates. A
+        full-rank one adds "scale_tril", for the flattened sites in the model's order.
+
+    Examples
+    --------
+    >>> import numpyro, numpyro.distributions as dist
+    >>> import postbayes as pb
+    >>> def model(y):
+    ...     mean = numpyro.sample("mean", dist.Normal(0, 1))
+    ...     numpyro.sample("y", dist.Normal(mean, 1), obs=y)
+    >>> post = pb.GVI(model).fit([1, 2, 5])
+    >>> post.converged, round(float(post.params["loc"]["mean"]), 1)
+    (True, 2.0)
+    """
+
+    weights: Any = field(init=False)
+    outliers: Any = field(init=False)
+    divergence: Any
+    objective: np.ndarray
+    converged: bool
+    params: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        _freeze((self.samples, self.objective, self.params))
+        if self._source.target.num_rows <= MAX_EAGER_ROWS:
+            self._judge_rows()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("weights", "outliers"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        self._judge_rows()
+        return vars(self)[name]
+
+    def plot_objective(self) -> Figure:
+        """Draw the objective against the step, smoothed, to show whether it has levelled off."""
+        return plot_objective(self.objective)
+
+    @in_float64
+    def _judge_rows(self) -> None:
+        _, target, losses, _, points, _, seed = self._source
+        rows = summarize_rows(target, losses, points)
+        flags = flag_outliers(target, losses, points, rows, np.random.default_rng(seed + 1))
+        weights, outliers = _freeze(describe_rows(target, losses, rows, flags))
+        vars(self).update(weights=weights, outliers=outliers)
+
+    def _extent(self) -> str:
+        return f"{super()._extent()} under {self.divergence!r}"
+
+
+def _freeze(tree: Any) -> Any:
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, np.ndarray):
+            leaf.flags.writeable = False
+    return tree

@@ -1,0 +1,143 @@
+import warnings
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from scipy import integrate, optimize, special, stats
+
+import postbayes as pb
+from postbayes.divergences import KL, ChiSquared, FDivergence, Hellinger, Renyi, TotalVariation
+
+pytestmark = pytest.mark.filterwarnings("error::postbayes.PostBayesWarning")
+
+Y = np.array([0.4, 1.9, 1.3])
+
+
+def location(y, center=0.0, sd=1.0):
+    mean = numpyro.sample("mean", dist.Normal(center, sd))
+    numpyro.sample("y", dist.Normal(mean, sd), obs=y)
+
+
+def fit(divergence, y=Y, center=0.0, sd=1.0, **options):
+    return pb.GridPosterior(location, divergence=divergence, **options).fit(y, center, sd)
+
+
+def total_loss(theta):
+    return -stats.norm.logpdf(Y, np.asarray(theta)[..., None]).sum(-1)
+
+
+def reverse_kl(t):
+    return -jnp.log(t)
+
+
+@pytest.mark.parametrize(
+    ("divergence", "definition"),
+    [
+        (2 * KL(), lambda t, p: 2 * p @ special.xlogy(t, t)),
+        (ChiSquared(), lambda t, p: p @ t**2 - 1),
+        (9 * Hellinger(), lambda t, p: 9 - 9 * p @ np.sqrt(t)),
+        (FDivergence(reverse_kl), lambda t, p: -p @ np.log(t)),
+        (KL() + ChiSquared() / 2, lambda t, p: p @ (special.xlogy(t, t) + (t**2 - 1) / 2)),
+        (Renyi(0.5), lambda t, p: np.log(p @ t**0.5) / -0.25),
+        (Renyi(2.0), lambda t, p: np.log(p @ t**2) / 2),
+    ],
+    ids=repr,
+)
+def test_the_solution_is_a_generic_solvers(divergence, definition):
+    grid = np.linspace(-4, 4, 33)
+    prior = stats.norm.pdf(grid) * np.convolve(np.diff(grid), [0.5, 0.5])
+    prior /= prior.sum()
+
+    def objective(mass):
+        return mass @ total_loss(grid) + definition(mass / prior, prior)
+
+    # In units of √prior, where the problem is well scaled.
+    unit = np.sqrt(prior)
+    best = optimize.minimize(
+        lambda x: objective(unit * x),
+        unit,
+        jac="cs" if "KL" not in repr(divergence) else "3-point",
+        method="SLSQP",
+        bounds=[(1e-13, None)] * len(grid),
+        constraints=optimize.LinearConstraint(unit, 1, 1),
+        options={"ftol": 1e-14, "maxiter": 300},
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`grid` is too coarse")
+        post = fit(divergence, grid=grid)
+    np.testing.assert_allclose(post.mass, unit * best.x, atol=2e-6)
+    assert objective(post.mass) <= best.fun + 1e-9
+
+
+def test_chi_squared_cuts_the_support():
+    def density(theta, level):
+        return stats.norm.pdf(theta) * np.maximum(level - total_loss(theta), 0) / 2
+
+    def ends(level):
+        return Y.mean() + np.array([-1, 1]) * np.sqrt(2 * (level - total_loss(Y.mean())) / len(Y))
+
+    level = optimize.brentq(lambda c: integrate.quad(density, *ends(c), (c,))[0] - 1, 4, 50)
+    post, (low, high) = fit(ChiSquared()), ends(level)
+    np.testing.assert_allclose(post.density, density(post.grid, level), atol=1e-6)
+    assert (post.density[(post.grid < low - 1e-5) | (post.grid > high + 1e-5)] == 0).all()
+    assert low < post.samples["mean"].min() < post.samples["mean"].max() < high
+    np.testing.assert_allclose(np.exp(post.log_density([1, 9])), [density(1, level), 0], rtol=1e-6)
+    assert post.log_normalizer is None
+    with pytest.raises(ValueError, match="needs a Gibbs posterior"):
+        pb.diagnostics.loo(post)
+
+
+@pytest.mark.parametrize(
+    "divergence", [KL() / 2, ChiSquared(), Hellinger(), TotalVariation()], ids=repr
+)
+@pytest.mark.parametrize(("center", "sd"), [(0.0, 1.0), (-20.0, 1.0), (3e6, 1e6)])
+def test_there_is_no_duality_gap(divergence, center, sd):
+    post = fit(divergence, sd * Y, center, sd)
+    dual = post.dual()
+    assert abs(dual.gap) < 1e-6
+    perturbed = (dual.loss + dual.perturbation)[post.mass > 1e-9]
+    assert np.ptp(perturbed) < 1e-5
+
+
+def test_total_variation_caps_the_loss():
+    least = total_loss(Y.mean())
+    corners = Y.mean() + np.array([-1, 1]) * np.sqrt(2 / len(Y))
+    capped, _ = integrate.quad(
+        lambda x: stats.norm.pdf(x) * min(total_loss(x), least + 1), -9, 9, points=corners
+    )
+    post = fit(TotalVariation())
+    assert post.dual().value == pytest.approx(capped, abs=1e-6)
+    atom = post.mass[np.abs(post.grid - Y.mean()) < 1e-3].sum()
+    assert atom == pytest.approx(1 - np.diff(stats.norm.cdf(corners))[0], abs=1e-3)
+
+
+def test_two_parameters_and_a_constraint():
+    def model(y):
+        mean = numpyro.sample("mean", dist.Normal(0, 1))
+        numpyro.sample("y", dist.Normal(mean, numpyro.sample("sd", dist.Gamma(4, 4))), obs=y)
+
+    means, sds = np.meshgrid(np.linspace(-6, 6, 601), np.linspace(0.005, 5, 1000))
+    prior = stats.norm.pdf(means) * stats.gamma.pdf(sds, 4, scale=0.25)
+    loss, prior = (
+        -stats.norm.logpdf(Y, means[..., None], sds[..., None]).sum(-1),
+        prior / prior.sum(),
+    )
+    level = optimize.brentq(lambda c: np.sum(prior * np.maximum(c - loss, 0)) - 2, 0, 99)
+    mass = prior * np.maximum(level - loss, 0) / 2
+    post = pb.GridPosterior(model, divergence=ChiSquared()).fit(Y)
+    np.testing.assert_allclose(
+        post.summary()["mean"], np.sum(mass * [means, sds], (1, 2)), atol=5e-4
+    )
+    assert abs(post.dual().gap) < 1e-6
+
+
+def test_refusals_and_warnings():
+    for divergence in (pb.divergences.MMD(), Renyi(0.5) + KL(), 0 * KL()):
+        with pytest.raises(ValueError, match="no exact solution"):
+            pb.GridPosterior(location, divergence=divergence)
+    with pytest.raises(ValueError, match="penalty is known"):
+        fit(Renyi(0.5)).dual()
+    with pytest.warns(pb.PostBayesWarning, match="of the prior's mass"):
+        fit(ChiSquared(), grid=np.linspace(-1.5, 4, 300))
