@@ -24,6 +24,11 @@ parts:
       - file: book/state_of_the_art/12_gaussian_processes
       - file: book/state_of_the_art/13_changepoints
       - file: book/state_of_the_art/14_tracking
+  - caption: III. The Future
+    numbered: 2
+    chapters:
+      - file: book/future/15_wrong_priors
+      - file: book/future/16_the_regulariser
   - caption: Reference
     chapters:
       - file: book/reference/your_own_model

@@ -278,7 +278,7 @@ class Posterior:
         ]
         if self.loss is not None and _observed(self._source.target):
             notes.append(f"Loss: {self.loss!r}")
-        for name, rows in self._by_site(self.outliers).items():
+        for name, rows in self._by_site(self._listed_outliers()).items():
             shown = str(rows[:MAX_REPR_ROWS].tolist())[1:-1] + ", ..." * (len(rows) > MAX_REPR_ROWS)
             count = self._source.target.counts[name]
             notes.append(
@@ -287,6 +287,9 @@ class Posterior:
         if len(table) > MAX_REPR_ROWS:
             notes.append(f"The first {MAX_REPR_ROWS} of {len(table)} parameters; see .summary()")
         return shown_table(table), notes
+
+    def _listed_outliers(self) -> Any:
+        return self.outliers
 
     def _names(self, names: str | Sequence[str] | None) -> list[str]:
         if names is None:

@@ -26,6 +26,9 @@ COLORS: Mapping[str, str] = MappingProxyType(
         "abc": "#B9A25D",
         "weighted": "#5D17B9",
         "gate": "#FF748B",
+        "renyi": "#9D4E89",
+        "chi_squared": "#14004E",
+        "total_variation": "#764E3B",
     }
 )
 

@@ -1,6 +1,6 @@
 """Stochastic descent whose steps are measured in the belief's own sds.
 
-A step is one evaluation of the objective. Adam moves after each pair of them, whose noise largely
+A step is one draw of the loss. Adam moves after each pair of them, whose noise largely
 cancels. A run has two halves. In the first, Adam restarts every hundred steps or so from a fresh
 frame, and the stride of a parameter that keeps heading one way grows. In the second, the frame
 stays put, the step size falls, and the iterates are averaged.
@@ -8,6 +8,7 @@ stays put, the step size falls, and the iterates are averaged.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,8 +20,8 @@ import optax
 from postbayes.compilation import Program
 from postbayes.variational.families import Family
 
-CHUNK = 1000
-"""The most steps in one compiled call. Fewer reuse the same code."""
+CHUNK = 500
+"""The most pairs in one compiled call. Fewer reuse the same code."""
 
 ROUND, MAX_ROUNDS = 100, 40
 NUM_BLOCKS = 6
@@ -74,14 +75,8 @@ def _advance(
     def update(pair: Any, carry: Any) -> Any:
         (move, last_good, adam), moves, gradients, values = carry
 
-        def step(number: Any, sums: Any) -> Any:
-            value, gradient = jax.value_and_grad(objective)(move, frame, key, first + number)
-            return sums[0] + value, sums[1] + gradient, sums[2].at[number].set(value)
-
-        length = jnp.minimum(2, count - 2 * pair)
-        start = 0.0, zeros, values
-        value, gradient, values = jax.lax.fori_loop(2 * pair, 2 * pair + length, step, start)
-        gradient *= scales / length
+        value, gradient = jax.value_and_grad(objective)(move, frame, key, first + pair)
+        gradient *= scales
         is_good = jnp.isfinite(value + jnp.sum(gradient**2))
         limit = jnp.where((adam.count > 20) & (adam.nu > 0), CLIP * jnp.sqrt(adam.nu_max), jnp.inf)
         gradient = jnp.where(is_good, jnp.clip(gradient, -limit, limit), 0)
@@ -89,11 +84,11 @@ def _advance(
         # From an infinite objective, go half of the way back.
         new = jnp.where(is_good, move - step_size * scales * direction, (move + last_good) / 2)
         state = _State(new, jnp.where(is_good, move, last_good), adam)
-        values = values.at[2 * pair].add(jnp.where(is_good, 0, jnp.inf))
-        return state, moves + length * state.last_good, gradients + length * gradient, values
+        values = values.at[pair].set(jnp.where(is_good, value, jnp.inf))
+        return state, moves + state.last_good, gradients + gradient, values
 
     zeros = jnp.zeros_like(state.move)
-    return jax.lax.fori_loop(0, (count + 1) // 2, update, (state, zeros, zeros, jnp.zeros(CHUNK)))
+    return jax.lax.fori_loop(0, count, update, (state, zeros, zeros, jnp.zeros(CHUNK)))
 
 
 @dataclass
@@ -110,22 +105,23 @@ class Descent:
     trace: list[np.ndarray] = field(default_factory=list)
     num_steps: int = 0
 
-    def value_at(self, frame: Any, count: int = 16) -> float:
+    def value_at(self, frame: Any, count: int = 8) -> float:
         """The objective, from the same random numbers at every call."""
         arguments = self.objective, frame, self.key, self._fresh(), self.scales
-        return float(_defined(np.asarray(_advance(*arguments, 0.0, 0, count)[-1])[:count]).mean())
+        return float(np.asarray(_advance(*arguments, 0.0, 0, count)[-1])[:count].mean())
 
-    def run(self, count: int, step_size: float) -> Outcome:
+    def run(self, count: int, step_size: float, calming: float = 1) -> Outcome:
+        """`calming` divides the size of the averaged steps."""
         averaged = max(1, 3 * count // 8)
         if averaged >= self.steps_per_pass:
-            averaged = round(averaged // self.steps_per_pass * self.steps_per_pass)
+            averaged = 2 * round(averaged // self.steps_per_pass * self.steps_per_pass / 2)
         slowing = min(count // 8, count - averaged)
         self.travel(count - averaged - slowing, step_size)
 
-        # Adam divides by the batches' noise, which whole passes cancel, so noise earns longer steps.
-        last_size = step_size * np.clip(np.sqrt(self.steps_per_pass) / 25, 0.1, 1)
+        # Adam divides by the batches' noise, which whole passes cancel. It earns longer steps.
+        last_size = step_size / calming * np.clip(np.sqrt(self.steps_per_pass) / 50, 0.05, 0.5)
         state = self._fresh()
-        for part, share in zip(_split(slowing, 3), (1 / 4, 1 / 7, 0), strict=False):
+        for part, share in zip(_split(slowing, 3), (1 / 6, 1 / 15, 0), strict=False):
             state = self._steps(state, part, max(last_size, share * step_size)).state
         blocks = []
         for part in _split(averaged, NUM_BLOCKS):
@@ -153,21 +149,19 @@ class Descent:
 
     def _steps(self, state: _State, count: int, step_size: float) -> Stretch:
         moves, gradients, values = 0.0, 0.0, []
-        for part in _split(count, -(-count // CHUNK)):
+        for part in _split(count, math.ceil(count / 2 / (CHUNK - 1))):
+            first, pairs = math.ceil(self.num_steps / 2), math.ceil(part / 2)
             arguments = self.frame, self.key, state, self.scales, float(step_size)
-            state, *sums = _advance(self.objective, *arguments, self.num_steps, part)
+            state, *sums = _advance(self.objective, *arguments, first, pairs)
             own_moves, own_gradients, own_values = jax.device_get(sums)
             moves, gradients = moves + own_moves, gradients + own_gradients
-            values.append(_defined(own_values[:part]))
+            values.append(np.repeat(own_values, 2)[:part])
             self.num_steps += part
             if self.bar is not None:
                 self.bar.update(part)
         self.trace += values
-        return Stretch(state, moves / count, gradients / count, np.concatenate(values))  # type: ignore[arg-type]
-
-
-def _defined(values: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(values), values, np.inf)
+        pairs = math.ceil(count / 2)
+        return Stretch(state, moves / pairs, gradients / pairs, np.concatenate(values))  # type: ignore[arg-type]
 
 
 def _split(count: int, parts: int) -> list[int]:

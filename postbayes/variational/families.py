@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from postbayes.divergences.gaussian import Gaussian
-from postbayes.divergences.laws import GaussianLaw
+from postbayes.divergences.laws import GaussianLaw, paired_noise
 from postbayes.model import latents
 from postbayes.variational.guides import GuideLaw
 
@@ -29,10 +29,8 @@ class Draws(NamedTuple):
 
 
 class Family(Protocol):
-    def draw(
-        self, frame: Any, move: jax.Array, data: Any, key: jax.Array, sign: Any, count: int
-    ) -> Draws:
-        """Traced. Steps come in pairs that share a key, and have signs of 1 and −1."""
+    def draw(self, frame: Any, move: jax.Array, data: Any, key: jax.Array, count: int) -> Draws:
+        """Traced. The points come in opposite pairs, if the family can make them."""
 
     def moved(self, frame: Any, move: np.ndarray) -> Any: ...
 
@@ -73,11 +71,9 @@ class Gaussians:
             mean, root, steering / np.diag(steering) if steering.ndim > 1 else None
         )
 
-    def draw(
-        self, frame: Any, move: jax.Array, data: Any, key: jax.Array, sign: Any, count: int
-    ) -> Draws:
+    def draw(self, frame: Any, move: jax.Array, data: Any, key: jax.Array, count: int) -> Draws:
         mean, logs, stretch = self._parts(frame, move, jnp)
-        noise = sign * jax.random.normal(key, (count, mean.size))
+        noise = paired_noise(key, count, mean)
         law = Gaussian(mean, frame.root @ stretch if self.is_full else frame.root * stretch)
         # Applying the factors in turn spares KL their product.
         points = mean + (noise @ stretch.T) @ frame.root.T if self.is_full else law.at(noise)

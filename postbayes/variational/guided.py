@@ -74,12 +74,9 @@ class Guided:
         family = cls(guide, bound, target.layout.latents, constrain, values.size)
         return family, family._frame(np.asarray(values), 1.0)
 
-    def draw(
-        self, frame: Any, move: jax.Array, data: Any, key: jax.Array, sign: Any, count: int
-    ) -> Draws:
+    def draw(self, frame: Any, move: jax.Array, data: Any, key: jax.Array, count: int) -> Draws:
         law = self._law(_shifted(frame, move), data)
-        # A guide's noise cannot be negated, so the second step of a pair gets noise of its own.
-        points, log_density = law.draw_with_density(jax.random.fold_in(key, sign > 0), count)
+        points, log_density = law.draw_with_density(key, count)
         return Draws(law, points, -log_density.mean())
 
     def moved(self, frame: GuideFrame, move: np.ndarray) -> GuideFrame:

@@ -40,7 +40,7 @@ from postbayes.variational.objective import Objective
 from postbayes.variational.result import VariationalPosterior
 
 GUIDES = "mean_field", "full_rank"
-STEP_SIZE = 0.1
+STEP_SIZE = 0.2
 MAX_FULL_RANK = 2000
 MAX_STEPS = 2**27
 
@@ -75,9 +75,10 @@ class GVI:
         start it.
     num_steps : "auto" or int
         "auto" makes runs of doubling length until two agree: 6,000 to 62,000 steps in all, or
-        more if minibatches need more to cover the rows.
+        more if minibatches need more to cover the rows. A step takes one gradient of the loss for
+        each particle, and Adam moves after each pair of steps, whose noise is opposite.
     step_size : "auto" or float
-        Adam's first step, in the belief's own sds, so it has no units. "auto" is 0.1.
+        Adam's first step, in the belief's own sds, so it has no units. "auto" is 0.2.
     batch_size : int, optional
         The rows that a step sees. The loss is scaled up to all rows, and the divergence is not.
     row_args : str or sequence of str

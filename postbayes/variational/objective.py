@@ -1,4 +1,4 @@
-"""λ·E_q L + D(q, π) for one step, as a program of a move from a frame."""
+"""λ·E_q L + D(q, π) for a pair of steps, as a program of a move from a frame."""
 
 from __future__ import annotations
 
@@ -36,9 +36,9 @@ class Objective:
     num_particles: int
 
     def program(self, frame: Any) -> Program:
-        """Of a move, a frame like this one, raw key data and the step's number.
+        """Of a move, a frame like this one, raw key data and the number of a pair of steps.
 
-        Two steps in a row share a batch and have opposite noise. That cancels most of the noise in
+        The two share D and a batch, and have opposite noise. That cancels most of the noise in
         the mean's gradient, and most of the batch's noise in the width's.
         """
         fixed = self._fixed()
@@ -54,7 +54,7 @@ class Objective:
         def estimates(data: Any, frame: Any) -> tuple[jax.Array, ...]:
             prior = Prior(self.target.bound.runner(data), self.target.layout.latents)
             move, key = jnp.zeros(size), jax.random.key(0)
-            law = self.family.draw(frame, move, data, key, 1, 1).law
+            law = self.family.draw(frame, move, data, key, 1).law
             if (own := law.gaussian) is not None and is_nearly_exact(own, prior):
                 return ()
 
@@ -85,15 +85,15 @@ class Objective:
         settings = by_site, rates, self.divergence
         return data, jax.tree.map(lambda leaf: np.asarray(leaf, float), settings)
 
-    def _value(self, fixed: Any, move: Any, frame: Any, key: Any, step: Any) -> jax.Array:
+    def _value(self, fixed: Any, move: Any, frame: Any, key: Any, pair: Any) -> jax.Array:
         data, (by_site, rates, divergence) = fixed
         if self.batches:
-            data, by_site = self.batches.window(data, by_site, step // 2)
+            data, by_site = self.batches.window(data, by_site, pair)
         run, layout = self.target.bound.runner(data), self.target.layout
         weights = {name: own for name, (_, own) in by_site.items() if own is not None}
 
         def key_for(purpose: Any) -> jax.Array:
-            return as_key(key + jnp.array([purpose, step // 2], jnp.uint32))
+            return as_key(key + jnp.array([purpose, pair], jnp.uint32))
 
         def at_point(point: jax.Array, particle: jax.Array) -> tuple[Any, jax.Array]:
             at, total = evaluate(run, layout, point, weights), 0.0
@@ -103,15 +103,11 @@ class Objective:
                 total += tempered(rates[name], loss._total(rows))  # type: ignore[assignment]
             return total, at.log_prior
 
-        sign, count = 1.0 - 2.0 * (step % 2), self.num_particles
-        draws = self.family.draw(frame, move, data, key_for(0), sign, count)
-        if count == 1:
-            loss, log_prior = at_point(draws.points[0], jnp.zeros((), int))
-        else:
-            loss, log_prior = map(jnp.mean, jax.vmap(at_point)(draws.points, jnp.arange(count)))
-        prior = Prior(run, layout.latents)
-        pair = BeliefPair(draws.law, prior, key_for(1), NUM_DRAWS, -draws.entropy - log_prior)
-        return loss + pair.measure(divergence)
+        count = 2 * self.num_particles
+        draws = self.family.draw(frame, move, data, key_for(0), count)
+        loss, log_prior = map(jnp.mean, jax.vmap(at_point)(draws.points, jnp.arange(count)))
+        prior, kl = Prior(run, layout.latents), -draws.entropy - log_prior
+        return loss + BeliefPair(draws.law, prior, key_for(1), NUM_DRAWS, kl).measure(divergence)
 
 
 def _simulates_afresh(loss: Any) -> bool:

@@ -16,21 +16,22 @@ from postbayes.posterior import Posterior, describe_rows
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MAX_EAGER_ROWS = 5000
+MAX_EAGER = 100_000
+"""Rows times parameters."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class VariationalPosterior(Posterior):
     """A `Posterior` of independent draws from a fitted guide. `GVI` makes one.
 
-    Its `modes` is None. With over 5,000 rows, `weights` and `outliers` are computed when first
-    read, since they can take longer than the fit.
+    Its `modes` is None. If the rows times the parameters exceed 100,000, `weights` and `outliers`
+    are computed when first read, since they can take longer than the fit.
 
     Attributes
     ----------
     divergence : one of pb.divergences
     objective : numpy.ndarray
-        Each step's noisy estimate of the objective.
+        A noisy estimate of the objective at each step. The two steps of a pair share one.
     converged : bool
         Whether the convergence check passed. It cannot tell a local optimum from the best.
     params : dict
@@ -59,7 +60,7 @@ class VariationalPosterior(Posterior):
 
     def __post_init__(self) -> None:
         _freeze((self.samples, self.objective, self.params))
-        if self._source.target.num_rows <= MAX_EAGER_ROWS:
+        if self._source.target.num_rows * self._source.target.layout.size <= MAX_EAGER:
             self._judge_rows()
 
     def __getattr__(self, name: str) -> Any:
@@ -79,6 +80,9 @@ class VariationalPosterior(Posterior):
         flags = flag_outliers(target, losses, points, rows, np.random.default_rng(seed + 1))
         weights, outliers = _freeze(describe_rows(target, losses, rows, flags))
         vars(self).update(weights=weights, outliers=outliers)
+
+    def _listed_outliers(self) -> Any:
+        return vars(self).get("outliers")
 
     def _extent(self) -> str:
         return f"{super()._extent()} under {self.divergence!r}"

@@ -34,7 +34,7 @@ def until_settled(descent: Descent, step_size: float) -> Outcome:
     has_yardstick = isinstance(family, Gaussians) and family.curvature is not None
     least_sd = POINT * np.linalg.norm(family.curvature, axis=1) if has_yardstick else 0.0  # type: ignore[attr-defined]
     for number in range(NUM_RUNS):
-        outcome = descent.run(_first_run(descent) * 2**number, step_size / math.sqrt(2) ** number)
+        outcome = descent.run(_first_run(descent) * 2**number, step_size, math.sqrt(2) ** number)
         points = descent.family.sample(descent.frame, 256, 0)
         if last is not None and not outcome.is_pulled:
             if _change(last[0], points, least_sd) < SAME_PLACE:

@@ -203,7 +203,7 @@ def test_a_guide_that_is_not_gaussian():
 
 
 def test_minibatches_with_gaps_reach_the_full_posterior():
-    x, y, *_ = regression_data(20_000)
+    x, y, *_ = regression_data(40_000)
     y[::7] = np.nan
     kept = ~np.isnan(y)
     precision = x[kept].T @ x[kept] / 4 + np.eye(3) / 100**2
@@ -216,7 +216,7 @@ def test_minibatches_with_gaps_reach_the_full_posterior():
     np.testing.assert_allclose(whiten @ (post.params["loc"]["slopes"] - mean), 0, atol=0.1)
     root = whiten @ post.params["scale_tril"]
     np.testing.assert_allclose(root @ root.T, np.eye(3), atol=0.15)
-    assert "weights" not in vars(post)
+    assert "Outliers" not in repr(post)
     np.testing.assert_array_equal(post.weights, kept)
 
 
