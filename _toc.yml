@@ -35,6 +35,7 @@ parts:
       - file: book/reference/api
       - file: book/reference/defaults
       - file: book/reference/series_defaults
+      - file: book/reference/variational_defaults
       - file: book/reference/notation
       - file: book/reference/benchmarks
       - file: book/reference/data
