@@ -55,9 +55,10 @@ class Renyi(Divergence):
     .. math:: D_\alpha = \frac{1}{\alpha(\alpha - 1)} \log \int q^\alpha p^{1-\alpha}.
 
     That is the usual one divided by α. It is KL(q, p) at α = 1, and tends to KL(p, q) as α → 0.
-    Below 1 a belief can escape a badly placed prior by widening. Above 1 it narrows, and the
-    divergence is infinite once q is too wide. Gaussians have a closed form. The estimate for other
-    laws is biased, and poor in many dimensions or if they barely overlap.
+    Below 1 a Gaussian belief can escape a badly placed prior by widening; the exact posterior
+    escapes with a spike. Above 1 a belief narrows, and the divergence is infinite once q is too
+    wide. Gaussians have a closed form. The estimate for other laws is biased, and poor in many
+    dimensions or if they barely overlap.
 
     Parameters
     ----------

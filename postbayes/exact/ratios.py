@@ -19,6 +19,7 @@ from postbayes.divergences.ratio import Generated
 
 TABLE_SIZE = 2**17
 MAX_LOG_RATIO = 300.0
+MAX_SCANNED = 80
 
 SMOOTHING = 1e-8
 """This much of KL is added where t > 1. If D lets q have an atom, it becomes a narrow peak."""
@@ -87,15 +88,31 @@ class Solver:
                 return solution.level - softmax(log_mass) @ (loss - least)
             return float(logsumexp(log_mass))
 
-        low, high = 0.0, 1.0
-        while excess(high) < 0:
-            low, high = high, 4 * high
-        top = (
-            low if excess(low) >= 0 else optimize.brentq(excess, low, high, xtol=1e-13, disp=False)
-        )
-        solution = trial(top)
-        log_total = logsumexp(log_prior_mass + solution.log_ratio(loss))
-        return solution._replace(log_total=float(log_total))
+        def normalized(top: float) -> Solution:
+            log_total = logsumexp(log_prior_mass + trial(top).log_ratio(loss))
+            return trial(top)._replace(log_total=float(log_total))
+
+        def renyi_objective(solution: Solution) -> float:
+            log_ratio = solution.log_ratio(loss)
+            distance = logsumexp(log_prior_mass + alpha * log_ratio) / (alpha * (alpha - 1))
+            return np.exp(log_prior_mass + log_ratio) @ (loss - least) + weight * distance
+
+        tops, (weight, part) = [0.0, 1.0], active_terms(self.divergence)[0]
+        while excess(tops[-1]) < 0:
+            tops = [tops[-1], 4 * tops[-1]]
+        if (alpha := getattr(part, "alpha", 0)) > 1:
+            # D is then not convex, and there may be several roots. None has a level above E_π L.
+            most = max(size, softmax(log_prior_mass) @ (loss - least))
+            count = int(np.clip(4 * np.log(100 * most / size), 8, MAX_SCANNED))
+            levels = np.geomspace(size / 100, 1.01 * most, count)
+            tops = sorted([0.0, *tops, *_extended(levels, slopes, log_ratios)])
+        is_over = [excess(top) >= 0 for top in tops]
+        roots = tops[:1] * is_over[0] + [
+            optimize.brentq(excess, *tops[i : i + 2], xtol=1e-13, disp=False)
+            for i in np.flatnonzero(np.diff(np.array(is_over, int)) > 0)
+        ]
+        solutions = list(map(normalized, roots))
+        return min(solutions, key=renyi_objective) if len(solutions) > 1 else solutions[0]
 
     @property
     def _is_renyi(self) -> bool:

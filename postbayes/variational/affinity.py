@@ -77,7 +77,7 @@ def is_nearly_exact(q: Gaussian, prior: Prior) -> bool:
 
 
 def _stand_ins(q: Gaussian, prior: Prior, places: Any, alpha: Any) -> dict[str, Gaussian]:
-    """A Gaussian for each site. The choice affects the estimate's noise, and not its target."""
+    """A Gaussian for each site. Any would do, given endless draws and a finite integral."""
     others = sum(own.size for name, own in places.items() if name not in prior.gaussians)
     # Correlated coordinates share one budget of precision, past which α > 1 has no integral.
     budget = 1 if q.is_diagonal else 1 / max(others, 1)

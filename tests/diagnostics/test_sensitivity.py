@@ -201,6 +201,7 @@ def test_simulations_are_drawn_anew_for_new_rows():
     assert_close(simulated, exact.to_numpy(), 0.1)
 
 
+@pytest.mark.slow
 def test_reweighted_simulations_are_drawn_anew_too():
     def model(y):
         numpyro.sample("y", dist.Poisson(numpyro.sample("rate", dist.Gamma(5, 1))), obs=y)

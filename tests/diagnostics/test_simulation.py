@@ -54,6 +54,7 @@ def test_methods_see_the_same_data_which_the_seed_fixes(seed):
     assert other["bias"].item() != both["bias"].iloc[0]
 
 
+@pytest.mark.slow
 def test_bayes_covers_when_the_truth_comes_from_the_prior():
     def model(y):
         mean = numpyro.sample("mean", dist.Normal(0, 1))

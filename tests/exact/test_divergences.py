@@ -113,6 +113,24 @@ def test_total_variation_caps_the_loss():
     assert atom == pytest.approx(1 - np.diff(stats.norm.cdf(corners))[0], abs=1e-3)
 
 
+def test_renyi_above_one_takes_the_better_of_two_local_optima():
+    def model(y):
+        choice = dist.Categorical(np.array([1 - 1e-4, 1e-4]))
+        mean = numpyro.sample(
+            "mean", dist.MixtureSameFamily(choice, dist.Normal(0, np.array([1, 10.0])))
+        )
+        numpyro.sample("y", dist.Normal(mean, 1.7), obs=y)
+
+    grid = np.linspace(-60, 60, 6001)
+    prior = stats.norm.pdf(grid) + 1e-4 / (1 - 1e-4) * stats.norm.pdf(grid, 0, 10)
+    prior, loss = prior / prior.sum(), 0.1 * (grid + 10.6) ** 2 / (2 * 1.7**2)
+    masses = prior * np.maximum(np.geomspace(0.01, 30, 600)[:, None] - loss, 0) ** (1 / 3)
+    masses /= masses.sum(1, keepdims=True)
+    objectives = masses @ loss + np.log((masses / prior) ** 4 @ prior) / 12
+    post = pb.GridPosterior(model, divergence=Renyi(4.0), learning_rate=0.1).fit([-10.6])
+    assert post.mass @ post.grid == pytest.approx(masses[objectives.argmin()] @ grid, abs=0.1)
+
+
 def test_two_parameters_and_a_constraint():
     def model(y):
         mean = numpyro.sample("mean", dist.Normal(0, 1))

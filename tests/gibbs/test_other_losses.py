@@ -50,6 +50,7 @@ def counts(y):
     numpyro.sample("y", dist.Poisson(jnp.exp(numpyro.sample("log_rate", dist.Normal(1, 1)))), obs=y)
 
 
+@pytest.mark.slow
 def test_frozen_counts_give_nearly_the_exact_posterior_and_can_be_sampled_again():
     y = np.append(np.random.default_rng(0).poisson(4, 60), [50, 60, 70])
     points, grid = np.arange(100), np.linspace(0.8, 2, 300)

@@ -120,6 +120,7 @@ def test_safe_bayes_stays_at_one_under_a_vague_prior():
     assert normal_gamma.Regression(X, Y).safe_bayes() == 1
 
 
+@pytest.mark.slow
 def test_safe_bayes_lowers_the_rate_when_the_model_overfits():
     # The prior is near the truth and the model understates the noise, so rate 1 chases noise.
     y, rows = 1 + 10 * NORMAL, np.arange(4, 200)

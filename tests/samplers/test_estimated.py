@@ -60,7 +60,11 @@ def scaled_location(y, unit=1.0):
 
 @pytest.mark.parametrize(
     ("sampler", "count", "unit", "tolerance"),
-    [(ZigZag("auto"), 2, 1.0, 0.06), (ZigZag("auto"), 2, 1e6, 0.06), ("auto", 128, 1.0, 0.25)],
+    [
+        pytest.param(ZigZag("auto"), 2, 1.0, 0.06, marks=pytest.mark.slow),
+        (ZigZag("auto"), 2, 1e6, 0.06),
+        ("auto", 128, 1.0, 0.25),
+    ],
     ids=str,
 )
 def test_a_mean_and_a_scale_match_quadrature(sampler, count, unit, tolerance):
