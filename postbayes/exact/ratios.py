@@ -6,8 +6,10 @@ For an f-divergence, the ratio t = q/π solves f′(t) = c − λL, and c makes 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -63,56 +65,78 @@ class Solution(NamedTuple):
         return np.where(log_ratio < -1e30, -np.inf, log_ratio)
 
 
+class _Nodes(NamedTuple):
+    """One problem, and the shape of its solution at any level."""
+
+    log_prior_mass: np.ndarray
+    loss: np.ndarray
+    shape: Solution
+
+    def log_total(self, trial: Solution) -> float:
+        return float(logsumexp(self.log_prior_mass + trial.log_ratio(self.loss)))
+
+    def mean_slope(self, trial: Solution) -> float:
+        """E_q f′(t), which is 0 at Rényi's solution."""
+        mass = softmax(self.log_prior_mass + trial.log_ratio(self.loss))
+        return trial.level - mass @ (self.loss - trial.least_loss)
+
+    def renyi_objective(self, solution: Solution, weight: float, alpha: float) -> float:
+        log_ratio = solution.log_ratio(self.loss)
+        distance = logsumexp(self.log_prior_mass + alpha * log_ratio) / (alpha * (alpha - 1))
+        mass = np.exp(self.log_prior_mass + log_ratio)
+        return mass @ (self.loss - solution.least_loss) + weight * distance
+
+    def roots(self, condition: Callable[[Solution], float], tops: list[float]) -> list[Solution]:
+        """The normalised solutions at which `condition` rises through 0.
+
+        The unknown is log t at the best node, which is smoother than c. `tops` are extra values
+        of it to bracket with.
+        """
+        from scipy import optimize
+
+        def trial(top: float) -> Solution:
+            level = _extended(top, self.shape.log_ratios, self.shape.slopes)
+            return self.shape._replace(level=float(level))
+
+        @cache
+        def excess(top: float) -> float:
+            return condition(trial(top))
+
+        ends = [0.0, 1.0]
+        while excess(ends[-1]) < 0:
+            ends.append(4 * ends[-1])
+        roots = [0.0] if excess(0.0) >= 0 else []
+        for low, high in pairwise(sorted(ends + tops)):
+            if excess(low) < 0 <= excess(high):
+                roots.append(optimize.brentq(excess, low, high, xtol=1e-13, disp=False))
+        return [each._replace(log_total=self.log_total(each)) for each in map(trial, roots)]
+
+
 @dataclass(frozen=True, eq=False)
 class Solver:
     divergence: Divergence
 
     def solve(self, log_prior_mass: np.ndarray, loss: np.ndarray) -> Solution:
         """The prior's masses sum to 1, and an impossible node has a loss of inf."""
-        from scipy import optimize
-
         is_usable = np.isfinite(log_prior_mass) & np.isfinite(loss)
-        log_prior_mass, loss = log_prior_mass[is_usable], loss[is_usable]
-        (log_ratios, slopes), least = self._table, float(loss.min())
+        (log_ratios, slopes), least = self._table, float(loss[is_usable].min())
         size = np.ptp(np.interp([-1, 1], log_ratios, slopes))
         smoothing = max(SMOOTHING * size, 1e4 * np.spacing(abs(least)))
-        slopes = slopes + smoothing * np.maximum(log_ratios, 0)
+        shape = Solution(log_ratios, slopes + smoothing * np.maximum(log_ratios, 0), least, 0.0)
+        nodes = _Nodes(log_prior_mass[is_usable], loss[is_usable], shape)
+        if not self._is_renyi:
+            return nodes.roots(nodes.log_total, [])[0]
 
-        def trial(top: float) -> Solution:
-            """With this log t at the best node, which is a smoother unknown than c."""
-            return Solution(log_ratios, slopes, least, float(_extended(top, log_ratios, slopes)))
-
-        def excess(top: float) -> float:
-            log_mass = log_prior_mass + (solution := trial(top)).log_ratio(loss)
-            if self._is_renyi:
-                return solution.level - softmax(log_mass) @ (loss - least)
-            return float(logsumexp(log_mass))
-
-        def normalized(top: float) -> Solution:
-            log_total = logsumexp(log_prior_mass + trial(top).log_ratio(loss))
-            return trial(top)._replace(log_total=float(log_total))
-
-        def renyi_objective(solution: Solution) -> float:
-            log_ratio = solution.log_ratio(loss)
-            distance = logsumexp(log_prior_mass + alpha * log_ratio) / (alpha * (alpha - 1))
-            return np.exp(log_prior_mass + log_ratio) @ (loss - least) + weight * distance
-
-        tops, (weight, part) = [0.0, 1.0], active_terms(self.divergence)[0]
-        while excess(tops[-1]) < 0:
-            tops = [tops[-1], 4 * tops[-1]]
-        if (alpha := getattr(part, "alpha", 0)) > 1:
+        ((weight, part),) = active_terms(self.divergence)
+        tops = []
+        if part.alpha > 1:
             # D is then not convex, and there may be several roots. None has a level above E_π L.
-            most = max(size, softmax(log_prior_mass) @ (loss - least))
+            most = max(size, softmax(nodes.log_prior_mass) @ (nodes.loss - least))
             count = int(np.clip(4 * np.log(100 * most / size), 8, MAX_SCANNED))
             levels = np.geomspace(size / 100, 1.01 * most, count)
-            tops = sorted([0.0, *tops, *_extended(levels, slopes, log_ratios)])
-        is_over = [excess(top) >= 0 for top in tops]
-        roots = tops[:1] * is_over[0] + [
-            optimize.brentq(excess, *tops[i : i + 2], xtol=1e-13, disp=False)
-            for i in np.flatnonzero(np.diff(np.array(is_over, int)) > 0)
-        ]
-        solutions = list(map(normalized, roots))
-        return min(solutions, key=renyi_objective) if len(solutions) > 1 else solutions[0]
+            tops = list(_extended(levels, shape.slopes, log_ratios))
+        roots = nodes.roots(nodes.mean_slope, tops)
+        return min(roots, key=lambda root: nodes.renyi_objective(root, weight, part.alpha))
 
     @property
     def _is_renyi(self) -> bool:
