@@ -1,11 +1,12 @@
 import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from scipy import integrate, optimize, special, stats
+from scipy import integrate, optimize, stats
 
 import postbayes as pb
 from postbayes.divergences import KL, ChiSquared, FDivergence, Hellinger, Renyi, TotalVariation
@@ -35,13 +36,13 @@ def reverse_kl(t):
 @pytest.mark.parametrize(
     ("divergence", "definition"),
     [
-        (2 * KL(), lambda t, p: 2 * p @ special.xlogy(t, t)),
+        (2 * KL(), lambda t, p: 2 * p @ (t * jnp.log(t))),
         (ChiSquared(), lambda t, p: p @ t**2 - 1),
-        (9 * Hellinger(), lambda t, p: 9 - 9 * p @ np.sqrt(t)),
-        (FDivergence(reverse_kl), lambda t, p: -p @ np.log(t)),
-        (KL() + ChiSquared() / 2, lambda t, p: p @ (special.xlogy(t, t) + (t**2 - 1) / 2)),
-        (Renyi(0.5), lambda t, p: np.log(p @ t**0.5) / -0.25),
-        (Renyi(2.0), lambda t, p: np.log(p @ t**2) / 2),
+        (9 * Hellinger(), lambda t, p: 9 - 9 * p @ jnp.sqrt(t)),
+        (FDivergence(reverse_kl), lambda t, p: -p @ jnp.log(t)),
+        (KL() + ChiSquared() / 2, lambda t, p: p @ (t * jnp.log(t) + (t**2 - 1) / 2)),
+        (Renyi(0.5), lambda t, p: jnp.log(p @ t**0.5) / -0.25),
+        (Renyi(2.0), lambda t, p: jnp.log(p @ t**2) / 2),
     ],
     ids=repr,
 )
@@ -50,25 +51,17 @@ def test_the_solution_is_a_generic_solvers(divergence, definition):
     prior = stats.norm.pdf(grid) * np.convolve(np.diff(grid), [0.5, 0.5])
     prior /= prior.sum()
 
-    def objective(mass):
+    def objective(roots):  # Squares keep the masses on the simplex, and can reach its edge.
+        mass = roots**2 / (roots @ roots)
         return mass @ total_loss(grid) + definition(mass / prior, prior)
 
-    # In units of √prior, where the problem is well scaled.
-    unit = np.sqrt(prior)
-    best = optimize.minimize(
-        lambda x: objective(unit * x),
-        unit,
-        jac="cs" if "KL" not in repr(divergence) else "3-point",
-        method="SLSQP",
-        bounds=[(1e-13, None)] * len(grid),
-        constraints=optimize.LinearConstraint(unit, 1, 1),
-        options={"ftol": 1e-14, "maxiter": 300},
-    )
+    with_slope = jax.jit(jax.value_and_grad(objective))
+    best = optimize.minimize(with_slope, np.sqrt(prior), jac=True, method="BFGS", tol=1e-11)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`grid` is too coarse")
         post = fit(divergence, grid=grid)
-    np.testing.assert_allclose(post.mass, unit * best.x, atol=2e-6)
-    assert objective(post.mass) <= best.fun + 1e-9
+    np.testing.assert_allclose(post.mass, best.x**2 / (best.x @ best.x), atol=2e-6)
+    assert objective(np.sqrt(post.mass)) <= best.fun + 1e-9
 
 
 def test_chi_squared_cuts_the_support():
