@@ -132,9 +132,10 @@ def check_divergence(divergence: Any) -> None:
         name = divergence.__name__
         raise ValueError(f"`divergence` is a class; call it, as in pb.divergences.{name}(...).")
     if not isinstance(divergence, Divergence):
+        origin = " from pb.losses" * type(divergence).__module__.startswith("postbayes.losses")
         raise ValueError(
             "`divergence` must be one of pb.divergences, such as pb.divergences.KL(); "
-            f"got {divergence!r}."
+            f"got {divergence!r}{origin}."
         )
 
 

@@ -161,6 +161,11 @@ def as_loss(loss: Any) -> Loss:
         return loss
     if isinstance(loss, type) and issubclass(loss, Loss):
         raise ValueError(f"`loss` is a class; call it, as in pb.losses.{loss.__name__}(...).")
+    if type(loss).__module__.startswith("postbayes.divergences"):
+        raise ValueError(
+            f"`loss` is {loss!r} from pb.divergences, which compares a belief with the prior. "
+            "Pass it as `divergence=`, or take the loss from pb.losses."
+        )
     if not callable(loss):
         raise ValueError(
             f"`loss` must be one of pb.losses or a function of (distribution, y); got {loss!r}."

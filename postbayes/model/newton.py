@@ -50,7 +50,7 @@ def minimize(energy: Program, start: jax.Array, spread: jax.Array) -> Minimum:
     """Descend from `start`. `spread`, the prior's width, scales directions with no curvature."""
 
     def look(point: jax.Array) -> _State:
-        value, gradient, hessian = _derivatives(energy, point)
+        value, gradient, hessian = derivatives(energy, point)
         scale = (jnp.abs(jnp.diagonal(hessian)) + spread**-2) ** -0.5
         scaled = scale[:, None] * hessian * scale
         usable = jnp.isfinite(value) & jnp.isfinite(gradient).all() & jnp.isfinite(scaled).all()
@@ -89,7 +89,7 @@ def minimize(energy: Program, start: jax.Array, spread: jax.Array) -> Minimum:
     return jax.lax.while_loop(unfinished, step, (first, 0.1, 0))[0].minimum
 
 
-def _derivatives(energy: Program, point: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def derivatives(energy: Program, point: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     (value, gradient), along = jax.linearize(jax.value_and_grad(energy), point)
     axes = jnp.eye(point.size)
     if energy.width * point.size > MAX_BATCHED_VALUES:

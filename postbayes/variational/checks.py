@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from postbayes.divergences import KL, Divergence
+from postbayes.compilation import Program
+from postbayes.divergences import KL, ChiSquared, Divergence, Renyi
+from postbayes.variational.curvature import relative_width
 from postbayes.variational.descent import Descent, Outcome
-from postbayes.variational.families import Gaussians
 from postbayes.variational.objective import Objective
 
 MIN_STEPS = 200
@@ -20,13 +21,18 @@ COLLAPSED = 0.01
 MAX_BIAS = 0.5
 """In nats."""
 
+RAN_AWAY = (
+    "The fit ran away, and its draws are not finite. The objective may have no minimum: use proper "
+    "priors. Otherwise standardise the data, or lower `step_size`."
+)
+
 
 def infinite_objective(divergence: Divergence) -> str:
     return (
         f"The objective is infinite or NaN wherever the belief starts. Either {divergence!r} is, "
         "as for a guide that is wider than the prior or leaves its support, χ² over many "
         "parameters, or Wasserstein from a Cauchy prior; or the guide has draws under which a "
-        "row is impossible. Start a guide of your own narrower, or use pb.divergences.KL()."
+        "row is impossible or the model overflows. Start a guide of your own narrower."
     )
 
 
@@ -34,8 +40,9 @@ def about_convergence(descent: Descent, outcome: Outcome) -> Iterator[str]:
     if (share := np.isinf(outcome.values).mean()) > MANY_INFINITE:
         yield (
             f"The objective was infinite or NaN at {share:.0%} of the last steps, which were "
-            "skipped, so the fit is biased. The guide reaches parameters that the prior or a row "
-            "rules out: put that constraint into the prior's support."
+            "skipped, so the fit is biased. If the guide reaches parameters that a row rules out, "
+            "put that constraint into the prior's support. Otherwise the model overflows: "
+            "standardise the data, tighten the priors, or lower `step_size`."
         )
     elif descent.num_steps < MIN_STEPS:
         yield (
@@ -47,14 +54,21 @@ def about_convergence(descent: Descent, outcome: Outcome) -> Iterator[str]:
             f"The fit has not converged: after {descent.num_steps:,} steps the gradient still "
             "points one way. Look at .plot_objective(), and raise `num_steps`."
         )
+    elif outcome.is_drifting:
+        yield (
+            f"The fit has not converged: after {descent.num_steps:,} steps the belief is still "
+            "moving. Centre and scale the covariates, or raise `num_steps`."
+        )
 
 
-def about_divergence(objective: Objective, frame: Any) -> Iterator[str]:
-    family, divergence = objective.family, objective.divergence
+def about_divergence(
+    objective: Objective, frame: Any, energy: Program, points: np.ndarray
+) -> Iterator[str]:
+    divergence = objective.divergence
     if all(isinstance(part, KL) for _, part in divergence._terms):
         return
-    has_yardstick = isinstance(family, Gaussians) and family.curvature is not None
-    if has_yardstick and family.relative_width(frame) < COLLAPSED:  # type: ignore[attr-defined]
+    has_floor = any(w > 0 and isinstance(d, KL | Renyi | ChiSquared) for w, d in divergence._terms)
+    if not has_floor and relative_width(energy, points) < COLLAPSED:
         yield (
             f"The belief has shrunk almost to a point, so its intervals mean nothing: "
             f"{divergence!r} charges too little for certainty. Add a multiple of KL() to it."

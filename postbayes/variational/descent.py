@@ -1,14 +1,15 @@
 """Stochastic descent whose steps are measured in the belief's own sds.
 
-A step is one draw of the loss. Adam moves after each pair of them, whose noise largely
-cancels. A run has two halves. In the first, Adam restarts every hundred steps or so from a fresh
-frame, and the stride of a parameter that keeps heading one way grows. In the second, the frame
-stays put, the step size falls, and the iterates are averaged.
+A step is one draw of the loss. Adam moves after each pair of them, whose noise largely cancels. A
+run has two halves. In the first, Adam restarts every hundred steps or so from a fresh frame, and
+the stride of a parameter that keeps heading one way grows. A round that runs away is undone. In the
+second, the frame stays put, the step size falls, and the iterates are averaged.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ CHUNK = 500
 """The most pairs in one compiled call. Fewer reuse the same code."""
 
 ROUND, MAX_ROUNDS = 100, 40
+RESTEER_EVERY = 5
 NUM_BLOCKS = 6
 
 HEADING = 0.4
@@ -55,10 +57,14 @@ class Stretch(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """Of a run's averaged steps. `is_pulled` says that the gradient still points one way."""
+    """Of a run's averaged steps. `is_pulled` says that the gradient still points one way.
+
+    `is_drifting` says that the last of several runs ended well away from the one before.
+    """
 
     values: np.ndarray
     is_pulled: bool
+    is_drifting: bool = False
 
 
 @jax.jit
@@ -93,7 +99,11 @@ def _advance(
 
 @dataclass
 class Descent:
-    """`steps_per_pass` is the number of steps after which minibatches have covered all rows."""
+    """`steps_per_pass` is the number of steps after which minibatches have covered all rows.
+
+    `resteer` may change the family and frame between rounds. `caution` divides the scales after a
+    round has been undone.
+    """
 
     objective: Program
     family: Family
@@ -101,14 +111,15 @@ class Descent:
     key: np.ndarray
     scales: np.ndarray
     steps_per_pass: float = 2
+    resteer: Callable[[Descent], None] | None = None
+    caution: float = 1
     bar: Any = None
     trace: list[np.ndarray] = field(default_factory=list)
     num_steps: int = 0
 
     def value_at(self, frame: Any, count: int = 8) -> float:
         """The objective, from the same random numbers at every call."""
-        arguments = self.objective, frame, self.key, self._fresh(), self.scales
-        return float(np.asarray(_advance(*arguments, 0.0, 0, count)[-1])[:count].mean())
+        return float(self._values_at(frame, count).mean())
 
     def run(self, count: int, step_size: float, calming: float = 1) -> Outcome:
         """`calming` divides the size of the averaged steps."""
@@ -135,13 +146,32 @@ class Descent:
     def travel(self, count: int, step_size: float) -> None:
         parts = _split(count, int(np.clip(count // ROUND, 1, MAX_ROUNDS)))
         sizes = step_size * np.minimum(1, np.geomspace(3, 1 / 3, len(parts) + 1)[1:])
-        for part, size in zip(parts, sizes, strict=True):
-            move = np.asarray(self._steps(self._fresh(), part, size).state.last_good)
+        ceiling = self._ceiling(self._values_at(self.frame, 16))
+        for number, (part, size) in enumerate(zip(parts, sizes, strict=True)):
+            if self.resteer and number % RESTEER_EVERY == 0:
+                self.resteer(self)
+            stretch = self._steps(self._fresh(), part, size)
+            move, last = np.asarray(stretch.state.last_good), stretch.values[-max(2, part // 3) :]
+            if np.median(last) > ceiling:
+                self.scales, self.caution = self.scales / 4, 2 * self.caution
+                continue
+            ceiling, self.caution = min(ceiling, self._ceiling(last)), max(1, self.caution / 1.2)
             self.frame = self.family.moved(self.frame, move)
             is_heading = np.abs(move) > HEADING * min(part / 2, ROUND) * size * self.scales
             is_heading &= self.family.may_travel(self.frame)
-            natural = self.family.scales(self.frame)
+            natural = self.family.scales(self.frame) / self.caution
             self.scales = np.maximum(natural, self.scales * np.where(is_heading, 4, 1 / 3))
+
+    def _ceiling(self, values: np.ndarray) -> float:
+        """A round that ends above this has run away from where these objectives were seen."""
+        if not (values := values[np.isfinite(values)]).size:
+            return np.inf
+        low, middle, high = np.quantile(values, [0.25, 0.5, 0.75])
+        return middle + 3 * (high - low) + 5 + 0.2 * self.family.may_travel(self.frame).sum()
+
+    def _values_at(self, frame: Any, count: int) -> np.ndarray:
+        arguments = self.objective, frame, self.key, self._fresh(), self.scales
+        return np.asarray(_advance(*arguments, 0.0, 0, count)[-1])[:count]
 
     def _fresh(self) -> _State:
         zeros = np.zeros_like(self.scales)
@@ -176,4 +206,4 @@ def _is_pulled(gradients: np.ndarray) -> bool:
         return True
     early, late = (half.mean(0) for half in np.split(gradients, 2))
     noise = np.linalg.norm(gradients.var(0, ddof=1)) / (NUM_BLOCKS / 2)
-    return bool(early @ late > PULL**2 * len(early) + 3 * noise)
+    return not early @ late <= PULL**2 * len(early) + 3 * noise < np.inf

@@ -46,11 +46,15 @@ class Family(Protocol):
 
 
 class GaussianFrame(NamedTuple):
-    """The mean moves along the columns of `steering`, which has a unit diagonal, or is None."""
+    """The mean moves along the columns of `steering`, which has a unit diagonal, or is None.
+
+    `reach` is the length along each that is worth about one sd.
+    """
 
     mean: np.ndarray
     root: np.ndarray
     steering: np.ndarray | None
+    reach: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -64,12 +68,17 @@ class Gaussians:
     shapes: latents.Shapes
     is_full: bool
     curvature: np.ndarray | None
+    ridges: np.ndarray | None = None
+    """With no such mode, the like for a mean-field belief, in units of its sds."""
 
     def frame(self, mean: np.ndarray, root: np.ndarray) -> GaussianFrame:
-        steering = root if self.curvature is None else self.curvature
-        return GaussianFrame(
-            mean, root, steering / np.diag(steering) if steering.ndim > 1 else None
-        )
+        factor = root if self.ridges is None else root[:, None] * self.ridges
+        if self.curvature is not None:
+            # Laplace's shape at the belief's size. On a ridge, a mean-field sd is far too short.
+            factor = self.curvature * self._relative_width(root)
+        if factor.ndim == 1:
+            return GaussianFrame(mean, root, None, root)
+        return GaussianFrame(mean, root, factor / np.diag(factor), np.diag(factor))
 
     def draw(self, frame: Any, move: jax.Array, data: Any, key: jax.Array, count: int) -> Draws:
         mean, logs, stretch = self._parts(frame, move, jnp)
@@ -84,14 +93,12 @@ class Gaussians:
         return self.frame(mean, frame.root @ stretch if self.is_full else frame.root * stretch)
 
     def scales(self, frame: GaussianFrame) -> np.ndarray:
-        size, shifts = frame.mean.size, np.diag(frame.root) if self.is_full else frame.root
-        if self.curvature is not None:
-            # Laplace's shape at the belief's size. On a ridge, a mean-field sd is far too short.
-            shifts = np.diag(self.curvature) * self.relative_width(frame)
+        size = frame.mean.size
         stretches = np.full(size, 0.5)
         if self.is_full:
-            stretches = np.diag(stretches) + np.tri(size, k=-1) / np.sqrt(size)
-        return np.concatenate([shifts, stretches.ravel()])
+            # One draw's gradient has rank one, so its d² elements push the same way.
+            stretches = np.diag(stretches) + np.tri(size, k=-1) * min(0.5, 2 / size)
+        return np.concatenate([frame.reach, stretches.ravel()])
 
     def may_travel(self, frame: GaussianFrame) -> np.ndarray:
         return np.arange(frame.mean.size + frame.root.size) < frame.mean.size
@@ -117,9 +124,8 @@ class Gaussians:
         sds = np.linalg.norm(curvature, axis=1)
         return sds / np.linalg.norm(np.linalg.inv(curvature / sds[:, None]), axis=0)
 
-    def relative_width(self, frame: GaussianFrame) -> float:
-        roots = frame.root, self.laplace_root
-        own, laplace = (np.diag(root) if self.is_full else root for root in roots)
+    def _relative_width(self, root: np.ndarray) -> float:
+        own, laplace = (np.diag(r) if self.is_full else r for r in (root, self.laplace_root))
         return float(np.exp(np.mean(np.log(own / laplace))))
 
     def _parts(self, frame: GaussianFrame, move: Any, library: Any) -> tuple[Any, Any, Any]:

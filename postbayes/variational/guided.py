@@ -43,6 +43,7 @@ class GuideFrame(NamedTuple):
     steering: np.ndarray | None
     scales: np.ndarray
     alone: np.ndarray
+    is_location: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +66,10 @@ class Guided:
                 value = jax.tree.map(lambda leaf: jnp.asarray(leaf, float), site["value"])
                 start[name] = bijections[name].inv(value)
         if not start:
-            raise ValueError("`guide` has no numpyro.param site, so there is nothing to fit.")
+            raise ValueError(
+                "`guide` has no numpyro.param site, so there is nothing to fit. It is called with "
+                "the model's arguments; for an automatic guide, pass its class or an instance."
+            )
         values, unravel = ravel_pytree(start)
 
         def constrain(values: Any) -> dict[str, Any]:
@@ -87,7 +91,7 @@ class Guided:
         return frame.scales / max(1, self.size / (2 * sum(map(math.prod, self.shapes.values()))))
 
     def may_travel(self, frame: GuideFrame) -> np.ndarray:
-        return np.ones(self.size, bool)
+        return frame.is_location
 
     def sample(self, frame: GuideFrame, count: int, seed: int) -> np.ndarray:
         return self._sampler.bind(frame.values).map(draw_keys(np.random.default_rng(seed), count))
@@ -99,12 +103,15 @@ class Guided:
         """An idle parameter has no information, so its scale must grow by stages, up to `most`."""
         scores = np.nan_to_num(self._scores.run(values), posinf=0, neginf=0)
         alone = np.minimum(np.maximum(np.mean(scores**2, 0), MAX_SCALE**-2) ** -0.5, most)
+        # A location's score is symmetric, and a scale's has a skewness near 3.
+        gaps = scores - scores.mean(0)
+        is_location = np.abs(np.mean(gaps**3, 0)) <= np.mean(gaps**2, 0) ** 1.5
         if self.size > MAX_STEERED:
-            return GuideFrame(values, None, alone, alone)
+            return GuideFrame(values, None, alone, alone, is_location)
         information = (scores * alone).T @ (scores * alone) / len(scores)
         np.fill_diagonal(information, 1 + RIDGE)
         root = alone[:, None] * np.linalg.cholesky(np.linalg.inv(information))
-        return GuideFrame(values, root / np.diag(root), np.diag(root), alone)
+        return GuideFrame(values, root / np.diag(root), np.diag(root), alone, is_location)
 
     def _runner(self, values: Any, data: Mapping[str, Any]) -> Run:
         guide = handlers.substitute(self.guide, self.constrain(values))

@@ -104,8 +104,8 @@ class GuideLaw(Law):
                 )
         if set(random) <= set(self.prior.shapes) != set(random):
             raise ValueError(
-                f"`guide` puts a point mass on {[n for n in own if n not in random]}, which has "
-                "no density to compare with the prior's. Give those sites a Normal law."
+                f"`guide` puts a point mass on {sorted(set(self.prior.shapes) - set(random))}, "
+                "which has no density to compare with the prior's. Give those sites a Normal law."
             )
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import jax
 import numpy as np
-from numpyro.infer.autoguide import AutoGuide
 
 from postbayes import progress
 from postbayes.divergences import KL, Divergence
@@ -17,7 +16,6 @@ from postbayes.inputs import (
     check_count,
     check_positive,
     check_result_size,
-    draw_keys,
     in_float64,
     seed_words,
     warn,
@@ -27,25 +25,17 @@ from postbayes.losses.base import LossLike
 from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model import sites
 from postbayes.model.freezing import frozen_losses, site_losses
-from postbayes.model.handler import generalize
 from postbayes.model.predictive import constrain
-from postbayes.model.target import Losses, Rates, Target
+from postbayes.model.target import Target
 from postbayes.posterior import Source, reported_loss
-from postbayes.variational import checks, schedule, start
-from postbayes.variational.batches import PILOT_ROWS, Batches
-from postbayes.variational.descent import Descent
-from postbayes.variational.families import Gaussians
-from postbayes.variational.guided import Guided
-from postbayes.variational.objective import Objective
+from postbayes.variational import checks, schedule
+from postbayes.variational.batches import Batches
 from postbayes.variational.result import VariationalPosterior
+from postbayes.variational.setup import STEP_SIZE, Setup
 
 GUIDES = "mean_field", "full_rank"
-STEP_SIZE = 0.2
 MAX_FULL_RANK = 2000
 MAX_STEPS = 2**27
-
-LEAD_STEPS = 1000
-"""Far from the data a robust loss has no slope, so the likelihood leads the way for this long."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +62,7 @@ class GVI:
     guide : "mean_field", "full_rank", a NumPyro guide, or a class of automatic guide
         The first two are Gaussian in the unconstrained coordinates, and "full_rank" takes up to
         2,000 parameters. A guide of your own takes the model's arguments, and starts where you
-        start it.
+        start it. Given a class, such as ``AutoLowRankMultivariateNormal``, the fit starts it well.
     num_steps : "auto" or int
         "auto" makes runs of doubling length until two agree: 6,000 to 62,000 steps in all, or
         more if minibatches need more to cover the rows. A step takes one gradient of the loss for
@@ -186,10 +176,14 @@ class GVI:
         sites.check_site_names("learning_rate", self.learning_rate, target.layout.data)
         rates = {n: float(sites.rate_for(self.learning_rate, n)) for n in target.layout.data}
         batches = self.batch_size and Batches.of(target, self.batch_size, self.row_args, rng)
-        with progress.shown(self.progress):
+        with (
+            progress.shown(self.progress),
+            np.errstate(all="ignore"),
+        ):  # The checks report overflow.
             losses = site_losses(target, self.loss)
             losses = frozen_losses(target, losses, sum(seed_words(self.seed)))
-            objective, descent = self._begin(target, losses, rates, batches or None, rng)
+            setup = Setup(target, losses, rates, batches or None)
+            objective, descent = setup.begin(self.guide, self.divergence, self.num_particles, rng)
             step_size = STEP_SIZE if isinstance(self.step_size, str) else self.step_size
             count = self.num_steps
             total = schedule.total_steps(descent) if isinstance(count, str) else count
@@ -198,15 +192,19 @@ class GVI:
                     outcome = schedule.until_settled(descent, step_size)
                 else:
                     outcome = descent.run(count, step_size)
-        unsettled = list(checks.about_convergence(descent, outcome))
-        for message in (*unsettled, *checks.about_divergence(objective, descent.frame)):
-            warn(message)
-
         draw_seed, seed = rng.integers(2**62, size=2).tolist()
         points = descent.family.sample(descent.frame, self.num_samples, draw_seed)
+        samples = constrain(target, points)
+        if not all(np.isfinite(samples[name]).all() for name in target.layout.latents):
+            raise ValueError(checks.RAN_AWAY)
+        unsettled = list(checks.about_convergence(descent, outcome))
+        doubts = checks.about_divergence(objective, descent.frame, setup.energy, points)
+        for message in (*unsettled, *doubts):
+            warn(message)
+
         diverging = np.zeros((1, self.num_samples), bool)
         return VariationalPosterior(
-            samples=constrain(target, points),
+            samples=samples,
             loss=reported_loss(target, self.loss, losses),
             learning_rate=self.learning_rate,
             modes=None,
@@ -216,61 +214,3 @@ class GVI:
             params=descent.family.params(descent.frame),
             _source=Source(self, target, losses, {}, points, diverging, seed),
         )
-
-    def _begin(
-        self, target: Target, losses: Losses, rates: Rates, batches: Batches | None, rng: Any
-    ) -> tuple[Objective, Descent]:
-        if batches:
-            batches.check(losses)
-        family: Any
-        frame: Any
-        mode = None
-        if isinstance(self.guide, str):
-            mode = start.best_mode(*_pilot(target, losses, rates, batches), rng)
-            family, frame, scales = start.gaussian_start(
-                target, self.guide == "full_rank", mode, rng
-            )
-        else:
-            family, frame = Guided.of(self._own_guide(), target, int(rng.integers(2**31)))
-            scales = family.scales(frame)
-        objective = Objective(
-            target, family, losses, rates, self.divergence, batches, self.num_particles
-        )
-        steps_per_pass = 2 * batches.count / batches.size if batches else 2
-        key = draw_keys(rng, 1)[0]
-        descent = Descent(objective.program(frame), family, frame, key, scales, steps_per_pass)
-
-        guides = target.guides(losses)
-        if mode is None and any(type(guides[name]) is not type(losses[name]) for name in losses):
-            ordinary = replace(
-                objective, losses=guides, rates=target.ordinary_rates, divergence=KL()
-            )
-            lead = replace(descent, objective=ordinary.program(frame), trace=[])
-            lead.travel(LEAD_STEPS, STEP_SIZE)
-            descent.frame, descent.scales = lead.frame, lead.scales
-        starts = [descent.frame]
-        may_move = isinstance(family, Gaussians) and self.divergence != KL()
-        # A network must keep its jitter, so it starts elsewhere only if it has to.
-        if may_move and (mode is not None or np.isinf(descent.value_at(descent.frame))):
-            starts += start.other_starts(target, family, descent.frame)
-        values = [descent.value_at(each) for each in starts]
-        if np.isinf(min(values)) and np.isinf(descent.value_at(starts[0], 1)):
-            raise ValueError(checks.infinite_objective(self.divergence))
-        if best := int(np.argmin(values)):
-            descent.frame, descent.scales = starts[best], family.scales(starts[best])
-        return objective, descent
-
-    def _own_guide(self) -> Any:
-        if isinstance(self.guide, type) and issubclass(self.guide, AutoGuide):
-            return self.guide(generalize(self.model, NegLogLikelihood()))  # Which allows for gaps.
-        return self.guide
-
-
-def _pilot(
-    target: Target, losses: Losses, rates: Rates, batches: Batches | None
-) -> tuple[Target, Losses, Rates]:
-    """With very many rows, a sample that stands for them."""
-    if batches is None or batches.count <= PILOT_ROWS:
-        return target, losses, rates
-    scaled = {name: rates[name] * batches.count / PILOT_ROWS for name in batches.sites}
-    return *batches.pilot(target, losses), rates | scaled

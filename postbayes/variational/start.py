@@ -1,54 +1,75 @@
-"""Where a Gaussian belief starts: at a mode of the Gibbs posterior, or near the prior's centre."""
+"""Where a belief starts: at a mode of the Gibbs posterior, or near the prior's centre."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+from numpyro.infer import init_to_value
+from numpyro.infer.autoguide import AutoGuide
 
+from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model import modes
+from postbayes.model.handler import generalize
 from postbayes.model.newton import Minimum
+from postbayes.model.predictive import constrain
 from postbayes.model.target import Losses, Rates, Target
+from postbayes.variational.curvature import cholesky_of
+from postbayes.variational.descent import Descent
 from postbayes.variational.families import GaussianFrame, Gaussians
 
-MAX_SEARCHED = 40
-"""With more parameters, Hessians cost more than the steps that they save."""
+FEW_PARAMETERS, MAX_HESSIAN_VALUES = 40, 5e6
+"""With more than a few parameters, a search is made only if a Hessian's arrays are this small."""
 
 JITTER, NARROW = 0.1, 0.01
 """In prior widths, with no mode to start from. The jitter parts a network's hidden units."""
+
+SHRINKINGS = 1, 0.1, 1e-2, 1e-3, 1e-4, 1e-6
+"""Under a vague prior, even that jitter and width can overflow the likelihood."""
 
 
 def best_mode(
     target: Target, losses: Losses, rates: Rates, rng: np.random.Generator
 ) -> Minimum | None:
     """Or, under a loss with corners, the point next to it at which Newton's method stopped."""
-    if target.layout.size > MAX_SEARCHED or not modes.is_searchable(target):
+    size = target.layout.size
+    if not modes.is_searchable(target):
+        return None
+    if size > FEW_PARAMETERS and size * target.energy(losses, rates).width > MAX_HESSIAN_VALUES:
         return None
     starts = [fit.point for fit in modes.ordinary_fits(target, rng, losses)]
     modes.check_integrals(target, losses, starts)
     found = modes.search(target, losses, rates, starts)
-    if found and (found[0].minimum.is_mode or target.num_rows >= 5 * target.layout.size):
+    if found and found[0].minimum.is_mode:
         return found[0].minimum
-    return None
+    # In a hierarchy, a descent that finds no mode has run down the funnel.
+    return found[0].minimum if found and not target.has_local_effects else None
 
 
-def gaussian_start(
+def gaussian_starts(
     target: Target, is_full: bool, mode: Minimum | None, rng: np.random.Generator
-) -> tuple[Gaussians, GaussianFrame, np.ndarray]:
-    """The family, its first frame, and the first scales of a move."""
+) -> tuple[Gaussians, list[GaussianFrame]]:
+    """The family, and its first frames in order of preference."""
     center, spread, shapes = target.start.point, target.start.spread, target.layout.latents
     if mode is not None and mode.is_mode:
-        sds = np.linalg.norm(mode.factor, axis=1)
-        # A QR factorisation keeps the digits that forming the covariance would lose.
-        triangle = np.linalg.qr((mode.factor / sds[:, None]).T).R.T
-        family = Gaussians(shapes, is_full, sds[:, None] * triangle * np.sign(np.diag(triangle)))
-        frame = family.frame(mode.point, family.laplace_root)
-        return family, frame, family.scales(frame)
-    family, root = Gaussians(shapes, is_full, None), NARROW * spread
-    mean = center + JITTER * spread * rng.normal(size=center.size) if mode is None else mode.point
-    frame = family.frame(mean, np.diag(root) if is_full else root)
-    scales = family.scales(frame)
-    return family, frame, np.where(family.may_travel(frame) & (mode is None), 10, 1) * scales
+        family = Gaussians(shapes, is_full, cholesky_of(mode.factor))
+        return family, [family.frame(mode.point, family.laplace_root)]
+    family, jitter = (
+        Gaussians(shapes, is_full, None),
+        JITTER * spread * rng.normal(size=center.size),
+    )
+    places = [(mode.point, share) for share in SHRINKINGS] if mode else []
+    places += [(center + share * jitter, share) for share in SHRINKINGS]
+    root = NARROW * (np.diag(spread) if is_full else spread)
+    return family, [family.frame(mean, share * root) for mean, share in places]
+
+
+def first_good(target: Target, descent: Descent, frames: list[Any]) -> Any:
+    """The first frame whose objective is within a few nats a row of the best."""
+    values = np.array([descent.value_at(frame) for frame in frames])
+    return frames[np.argmax(values <= values.min() + 3 * (target.num_rows + target.layout.size))]
 
 
 def other_starts(
@@ -61,3 +82,20 @@ def other_starts(
         yield family.frame(mean, np.diag(spread) if family.is_full else spread)
         for width in (1 / 4, 1, 4, 16):
             yield family.frame(mean, width * frame.root)
+
+
+def is_guide_class(guide: Any) -> bool:
+    return isinstance(guide, type) and issubclass(guide, AutoGuide)
+
+
+def automatic_guide(kind: Any, target: Target, mode: Minimum | None) -> AutoGuide:
+    """NumPyro's own start ignores the units, so it gets the mode, if there is one."""
+    options: dict[str, Any] = {}
+    parameters = inspect.signature(kind).parameters
+    if mode is not None and "init_loc_fn" in parameters:
+        values = {name: own[0] for name, own in constrain(target, mode.point[None]).items()}
+        options["init_loc_fn"] = init_to_value(values=values)
+    if mode is not None and mode.is_mode and "init_scale" in parameters:
+        narrowest = 1 / np.linalg.norm(np.linalg.inv(cholesky_of(mode.factor)), axis=0).max()
+        options["init_scale"] = min(0.1, float(narrowest))
+    return kind(generalize(target.bound.model, NegLogLikelihood()), **options)  # It allows gaps.

@@ -305,3 +305,43 @@ def test_the_elbo_holds_the_closed_form(kind):
     value = jax.jit(svi.evaluate)(svi.init(key, Y), Y)
     laws = dist.Normal(np.zeros(2), 0.1), dist.Normal(np.array([1, 3]), np.array([2, 1]))
     np.testing.assert_allclose(value, (Renyi(0.4) + Wasserstein())(*laws).sum(), rtol=1e-10)
+
+
+@pytest.mark.parametrize("guide", ["full_rank", pytest.param("mean_field", marks=slow)])
+def test_sixty_raw_and_correlated_covariates(guide):
+    rng = np.random.default_rng(0)
+    x = 100 + 10 * rng.normal(size=(500, 1)) + 3 * rng.normal(size=(500, 60))
+    y = x @ rng.normal(0, 3, 60) + rng.normal(0, 2, 500)
+    precision = x.T @ x / 4 + np.eye(60) / 100**2
+    mean, sds = np.linalg.solve(precision, x.T @ y / 4), np.diag(np.linalg.inv(precision)) ** 0.5
+    params = pb.GVI(regression, guide=guide).fit(x, y).params
+    np.testing.assert_allclose((params["loc"]["slopes"] - mean) / sds, 0, atol=0.05)
+    expected = sds if guide == "full_rank" else np.diag(precision) ** -0.5
+    np.testing.assert_allclose(params["scale"]["slopes"], expected, rtol=0.08)
+
+
+def test_a_centered_hierarchy_with_vague_priors_and_a_raw_covariate():
+    def model(group, x, y):
+        center = numpyro.sample("center", dist.Normal(0, 1000))
+        spread = numpyro.sample("spread", dist.HalfCauchy(100))
+        effects = numpyro.sample("effects", dist.Normal(center, spread).expand([20]))
+        slope = numpyro.sample("slope", dist.Normal(0, 10))
+        numpyro.sample("y", dist.Normal(effects[group] + slope * x, 10), obs=y)
+
+    rng = np.random.default_rng(0)
+    group, x = np.arange(200) % 20, rng.normal(100, 5, 200)
+    y = 500 + rng.normal(0, 20, 20)[group] + 2 * x + rng.normal(0, 10, 200)
+    means = pb.GVI(model).fit(group, x, y).summary()["mean"]
+    # Generalised least squares, at the fitted spread.
+    design, same = np.column_stack([np.ones(200), x]), group[:, None] == group
+    weighted = np.linalg.solve(100 * np.eye(200) + means["spread"] ** 2 * same, design).T
+    cov = np.linalg.inv(weighted @ design + np.diag([1e-6, 1e-2]))
+    assert (abs(means[["center", "slope"]] - cov @ weighted @ y) < 0.1 * np.diag(cov) ** 0.5).all()
+    assert 12 < means["spread"] < 28
+
+
+def test_a_divergence_is_not_taken_for_a_loss():
+    with pytest.raises(ValueError, match="Pass it as `divergence=`"):
+        pb.GeneralizedELBO(Renyi(0.5))
+    with pytest.raises(ValueError, match=r"from pb\.losses"):
+        pb.GVI(location, divergence=pb.losses.MMD())
