@@ -31,6 +31,8 @@ MAX_STEERED = 32
 NUM_SCORES = 32
 MAX_SCALE = 1e12
 RIDGE = 1e-5
+THIN = 0.1
+"""An eigenvalue of the scores' correlation below this marks a valley that is worth following."""
 
 
 class GuideFrame(NamedTuple):
@@ -109,7 +111,11 @@ class Guided:
         if self.size > MAX_STEERED:
             return GuideFrame(values, None, alone, alone, is_location)
         information = (scores * alone).T @ (scores * alone) / len(scores)
+        # A long stride would carry any chance correlation into the other parameters.
+        information *= is_location[:, None] == is_location
         np.fill_diagonal(information, 1 + RIDGE)
+        if np.linalg.eigvalsh(information)[0] > THIN:
+            information = np.eye(self.size)
         root = alone[:, None] * np.linalg.cholesky(np.linalg.inv(information))
         return GuideFrame(values, root / np.diag(root), np.diag(root), alone, is_location)
 
