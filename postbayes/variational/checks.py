@@ -65,7 +65,7 @@ def about_divergence(
     objective: Objective, frame: Any, energy: Program, points: np.ndarray
 ) -> Iterator[str]:
     divergence = objective.divergence
-    if all(isinstance(part, KL) for _, part in divergence._terms):
+    if all(weight > 0 and isinstance(part, KL) for weight, part in divergence._terms):
         return
     has_floor = any(w > 0 and isinstance(d, KL | Renyi | ChiSquared) for w, d in divergence._terms)
     if not has_floor and relative_width(energy, points) < COLLAPSED:
