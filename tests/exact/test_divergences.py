@@ -44,7 +44,7 @@ def reverse_kl(t):
         (Renyi(0.5), lambda t, p: jnp.log(p @ t**0.5) / -0.25),
         (Renyi(2.0), lambda t, p: jnp.log(p @ t**2) / 2),
     ],
-    ids=repr,
+    ids=["KL", "chi squared", "Hellinger", "reverse KL", "a sum", "Renyi below 1", "Renyi above 1"],
 )
 def test_the_solution_is_a_generic_solvers(divergence, definition):
     grid = np.linspace(-4, 4, 33)
