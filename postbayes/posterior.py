@@ -146,9 +146,7 @@ class Posterior:
     _source: Source
 
     def __post_init__(self) -> None:
-        for leaf in jax.tree.leaves((self.samples, self.weights, self.outliers)):
-            if isinstance(leaf, np.ndarray):
-                leaf.flags.writeable = False
+        read_only((self.samples, self.weights, self.outliers))
 
     def summary(
         self, names: str | Sequence[str] | None = None, *, level: float = 0.95
@@ -332,6 +330,14 @@ class Posterior:
             sites = self._source.target.layout.data
             field = {name: field for name, site in sites.items() if not site.is_term}
         return {name: value for name, value in field.items() if value is not None}
+
+
+def read_only(tree: Any) -> Any:
+    """`tree` itself, with its NumPy arrays locked."""
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, np.ndarray):
+            leaf.flags.writeable = False
+    return tree
 
 
 def interval_tails(level: float) -> dict[str, float]:

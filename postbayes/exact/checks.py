@@ -35,13 +35,12 @@ def doubts_about_given(mesh: Mesh, automatic: Mesh) -> Iterator[str]:
     low, high = np.array([axis[[0, -1]] for axis in mesh.axes]).T
     is_outside = ((params < low) | (params > high)).any(-1)
     missed = automatic.mass[is_outside].sum()
-    if isinstance(automatic, SolvedMesh):
-        prior = np.exp(automatic.log_prior(automatic.heights)) * automatic.weights
-        if (share := prior[is_outside].sum()) > MAX_MISSED:
-            yield (
-                f"`grid` misses {100 * share:.3g}% of the prior's mass, which changes the answer "
-                "under this divergence. Widen it, or leave it automatic."
-            )
+    share = automatic.prior_mass[is_outside].sum() if isinstance(automatic, SolvedMesh) else 0
+    if share > MAX_MISSED:
+        yield (
+            f"`grid` misses {100 * share:.3g}% of the prior's mass, which changes the answer "
+            "under this divergence. Widen it, or leave it automatic."
+        )
     if missed > MAX_MISSED:
         yield (
             f"`grid` misses {100 * missed:.3g}% of the posterior's mass, and the result is "

@@ -106,8 +106,7 @@ def _solved(mesh: SolvedMesh, divergence: Divergence) -> tuple[np.ndarray, float
             "The adversary's penalty is known for a multiple of KL, ChiSquared, Hellinger or "
             f"TotalVariation; got {divergence!r}."
         )
-    solution, loss = mesh.solution, mesh.heights.loss
-    prior = np.exp(mesh.log_prior(mesh.heights)) * mesh.weights
+    solution, loss, prior = mesh.solution, mesh.heights.loss, mesh.prior_mass
     is_possible = np.isfinite(mesh.heights.log_prior)
     bounds, penalty = _GAMES[type(part)]
     perturbation = np.clip((solution.level - (loss - solution.least_loss)) / weight, *bounds)

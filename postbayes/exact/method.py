@@ -28,7 +28,7 @@ from postbayes.learning_rates.base import check_fixed_rates
 from postbayes.losses.base import LossLike
 from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model import modes, sites
-from postbayes.model.freezing import frozen_losses, site_losses
+from postbayes.model.freezing import frozen_losses, site_losses, site_rates
 from postbayes.model.predictive import constrain
 from postbayes.model.target import Target
 from postbayes.posterior import Source, describe_modes, describe_rows, reported_loss
@@ -194,9 +194,8 @@ class GridPosterior:
 
     def _surface(self, target: Target, weight: float) -> Surface:
         """w·KL is KL at the rate λ/w."""
-        losses, data = site_losses(target, self.loss), target.layout.data
-        sites.check_site_names("learning_rate", self.learning_rate, data)
-        rates = {name: float(sites.rate_for(self.learning_rate, name)) / weight for name in data}
+        losses = site_losses(target, self.loss)
+        rates = {n: rate / weight for n, rate in site_rates(target, self.learning_rate).items()}
         return Surface(target, frozen_losses(target, losses, sum(seed_words(self.seed))), rates)
 
 

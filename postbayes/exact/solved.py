@@ -33,6 +33,10 @@ class SolvedMesh(Mesh):
     def log_prior(self, heights: Heights) -> np.ndarray:
         return defined(heights.log_prior) - self._log_prior_total
 
+    @cached_property
+    def prior_mass(self) -> np.ndarray:
+        return np.exp(self.log_prior(self.heights)) * self.weights
+
     def unnormalized(self, heights: Heights) -> np.ndarray:
         with np.errstate(invalid="ignore"):
             return defined(self.log_prior(heights) + self.solution.log_ratio(heights.loss))

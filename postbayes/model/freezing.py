@@ -32,7 +32,7 @@ from postbayes.losses.stein import ScoreMatching, SteinLoss
 from postbayes.losses.stein_operator import box_of, score_function
 from postbayes.model import modes, sites
 from postbayes.model.bound import Evaluation
-from postbayes.model.target import Losses, Target
+from postbayes.model.target import Losses, Rates, Target
 
 NUM_RECENTERINGS = 4
 """Rounds of simulating at a point and descending from it. Each moves up to about one noise sd."""
@@ -48,6 +48,12 @@ def site_losses(target: Target, loss: Any) -> Losses:
     for name in data:
         sites.check_enough_rows(name, losses[name], target.counts[name])
     return losses
+
+
+def site_rates(target: Target, learning_rate: Any) -> Rates:
+    """Each data site's rate, from a user's number or dict of them."""
+    sites.check_site_names("learning_rate", learning_rate, target.layout.data)
+    return {name: float(sites.rate_for(learning_rate, name)) for name in target.layout.data}
 
 
 def frozen_losses(target: Target, losses: Losses, seed: int = 0, least_draws: int = 0) -> Losses:

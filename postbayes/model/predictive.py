@@ -35,13 +35,17 @@ def constrain(target: Target, points: np.ndarray) -> dict[str, np.ndarray]:
     return dict(zip(names, target.program(values).map(points), strict=True))
 
 
+def prior_draw(run: Run, shapes: latents.Shapes, key: jax.Array) -> jax.Array:
+    """One unconstrained draw from the prior, ignoring any factors."""
+    trace = run(lambda site: None, key)
+    return latents.flatten({n: latents.to_support(trace[n]).inv(trace[n]["value"]) for n in shapes})
+
+
 def prior_sampler(target: Target, user: str) -> Program:
-    """From raw key data to an unconstrained draw from the prior, ignoring any factors."""
+    """From raw key data to a `prior_draw`."""
 
     def draw(run: Run, key: jax.Array) -> jax.Array:
-        trace = run(lambda site: None, as_key(key))
-        sites = (trace[name] for name in target.layout.latents)
-        return latents.flatten({s["name"]: latents.to_support(s).inv(s["value"]) for s in sites})
+        return prior_draw(run, target.layout.latents, as_key(key))
 
     try:
         return target.bound.program(draw, np.zeros(2, np.uint32))

@@ -24,7 +24,7 @@ from postbayes.learning_rates.base import check_fixed_rates
 from postbayes.losses.base import LossLike
 from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model import sites
-from postbayes.model.freezing import frozen_losses, site_losses
+from postbayes.model.freezing import frozen_losses, site_losses, site_rates
 from postbayes.model.predictive import constrain
 from postbayes.model.target import Target
 from postbayes.posterior import Source, reported_loss
@@ -173,13 +173,10 @@ class GVI:
                 f"A full-rank guide takes up to {MAX_FULL_RANK:,} parameters, and the model has "
                 f'{size:,}. Use "mean_field", or NumPyro\'s AutoLowRankMultivariateNormal.'
             )
-        sites.check_site_names("learning_rate", self.learning_rate, target.layout.data)
-        rates = {n: float(sites.rate_for(self.learning_rate, n)) for n in target.layout.data}
+        rates = site_rates(target, self.learning_rate)
         batches = self.batch_size and Batches.of(target, self.batch_size, self.row_args, rng)
-        with (
-            progress.shown(self.progress),
-            np.errstate(all="ignore"),
-        ):  # The checks report overflow.
+        # The checks below report any overflow.
+        with progress.shown(self.progress), np.errstate(all="ignore"):
             losses = site_losses(target, self.loss)
             losses = frozen_losses(target, losses, sum(seed_words(self.seed)))
             setup = Setup(target, losses, rates, batches or None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from postbayes.divergences.laws import NOT_INDEPENDENT, SCORES, Law, scalar_quan
 from postbayes.losses.rows import multiply
 from postbayes.model import latents
 from postbayes.model.bound import Run, Trace
+from postbayes.model.predictive import prior_draw
 from postbayes.variational import structure
 
 
@@ -34,13 +35,7 @@ class Prior(Law):
         return Gaussian.joined([self.gaussians[n] for n in self.shapes]) if is_gaussian else None
 
     def draw(self, key: jax.Array, count: int) -> jax.Array:
-        def one(key: jax.Array) -> jax.Array:
-            trace = self.run(lambda site: None, key)
-            return latents.flatten(
-                {n: latents.to_support(trace[n]).inv(trace[n]["value"]) for n in self.shapes}
-            )
-
-        return jax.vmap(one)(jax.random.split(key, count))
+        return jax.vmap(partial(prior_draw, self.run, self.shapes))(jax.random.split(key, count))
 
     def log_density(self, points: jax.Array) -> jax.Array:
         def one(point: jax.Array) -> Any:

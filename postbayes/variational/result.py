@@ -5,13 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from postbayes.diagnostics.rows import flag_outliers, summarize_rows
 from postbayes.inputs import in_float64
 from postbayes.plot.objective import plot_objective
-from postbayes.posterior import Posterior, describe_rows
+from postbayes.posterior import Posterior, describe_rows, read_only
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -59,7 +58,7 @@ class VariationalPosterior(Posterior):
     params: dict[str, Any]
 
     def __post_init__(self) -> None:
-        _freeze((self.samples, self.objective, self.params))
+        read_only((self.samples, self.objective, self.params))
         if self._source.target.num_rows * self._source.target.layout.size <= MAX_EAGER:
             self._judge_rows()
 
@@ -78,7 +77,7 @@ class VariationalPosterior(Posterior):
         _, target, losses, _, points, _, seed = self._source
         rows = summarize_rows(target, losses, points)
         flags = flag_outliers(target, losses, points, rows, np.random.default_rng(seed + 1))
-        weights, outliers = _freeze(describe_rows(target, losses, rows, flags))
+        weights, outliers = read_only(describe_rows(target, losses, rows, flags))
         vars(self).update(weights=weights, outliers=outliers)
 
     def _listed_outliers(self) -> Any:
@@ -86,10 +85,3 @@ class VariationalPosterior(Posterior):
 
     def _extent(self) -> str:
         return f"{super()._extent()} under {self.divergence!r}"
-
-
-def _freeze(tree: Any) -> Any:
-    for leaf in jax.tree.leaves(tree):
-        if isinstance(leaf, np.ndarray):
-            leaf.flags.writeable = False
-    return tree
