@@ -11,17 +11,18 @@ import numpy as np
 
 from postbayes import progress
 from postbayes.conjugate.gp.dense import MAX_ROWS, Dense
-from postbayes.conjugate.gp.design import Design
 from postbayes.conjugate.gp.markov import Markov
 from postbayes.conjugate.gp.published import Published, weigh
 from postbayes.conjugate.gp.result import GPFit, Units, prior_mean
 from postbayes.conjugate.gp.reweighting import Reweighting
 from postbayes.conjugate.gp.search import Space, first_fit, problem_at
-from postbayes.conjugate.gp.solver import Solver, threads_for
+from postbayes.conjugate.gp.solver import Solver
 from postbayes.conjugate.gp.sparse import Sparse, spread_points
 from postbayes.conjugate.gp.tiles import Tiles
+from postbayes.design import Design, read_targets
 from postbayes.inputs import check_count, check_positive, check_result_size, in_float64, warn
-from postbayes.tables import Labels, read_array, rounding_variance
+from postbayes.tables import Labels, rounding_variance
+from postbayes.threads import threads_for
 
 # Logs, in units of the spread of y. A given kernel's numbers move by factors up to e^REACH.
 AMPLITUDE_BOUNDS, NOISE_BOUNDS, REACH = (-10.0, 12.0), (-14.0, 8.0), 8.0
@@ -105,7 +106,7 @@ class RobustGP:
     @in_float64
     def fit(self, X: Any, y: Any) -> GPFit:
         """`X` is shaped (rows,) or (rows, inputs), and may hold dates. NaN in `y` is a gap."""
-        (design, inputs), values = Design.read(X), _read_targets(X, y)
+        (design, inputs), values = Design.read(X), read_targets(X, y)
         rows = np.flatnonzero(~np.isnan(values))
         if len(rows) < (least := MIN_ROWS if self.optimize or _is_auto(self.noise_var) else 1):
             raise ValueError(f"`y` has {len(rows)} observations, and this fit needs {least}.")
@@ -265,23 +266,3 @@ class RobustGP:
 
 def _is_auto(value: Any) -> bool:
     return isinstance(value, str) and value == "auto"
-
-
-def _read_targets(X: Any, y: Any) -> np.ndarray:
-    values, count = read_array("y", y, gaps=True), len(X) if np.ndim(X) else 1
-    if values.shape not in ((count,), (count, 1)):
-        raise ValueError(
-            f"`y` must have one number for each of the {count} rows of `X`; got {values.shape}."
-        )
-    ours, theirs = Labels.of(y).rows, Labels.of(X).rows
-    if (
-        ours is not None
-        and theirs is not None
-        and not ours.equals(theirs)
-        and set(ours) == set(theirs)
-    ):
-        raise ValueError(
-            "`X` and `y` have the same index in different orders, and rows are matched by "
-            "position. Sort both by their index first."
-        )
-    return values.ravel()

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from postbayes.conjugate.gp.design import Design
 from postbayes.conjugate.gp.markov import MarkovPosterior
+from postbayes.design import Design
 from postbayes.inputs import check_count, check_result_size, in_float64, seed_words
 from postbayes.plot.regression import plot_curve, plot_held_out
 from postbayes.tables import read_array

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-
-MIN_THREADED = 700
 
 JITTER = 1e-12
 """Relative to the prior variance, the least noise that keeps a factorisation from failing."""
@@ -66,17 +62,3 @@ def draws(mean: np.ndarray, cov: np.ndarray, count: int, rng: np.random.Generato
     """`cov` is read from its lower triangle, and is singular to rounding error."""
     values, vectors = np.linalg.eigh(cov)
     return mean + (rng.normal(size=(count, len(mean))) * np.sqrt(np.maximum(values, 0))) @ vectors.T
-
-
-def threads_for(size: int) -> AbstractContextManager[Any]:
-    """On a busy machine, BLAS's threads make work on small matrices ten times slower."""
-    return (
-        _thread_pools().limit(limits=1, user_api="blas") if size < MIN_THREADED else nullcontext()
-    )
-
-
-@functools.cache
-def _thread_pools() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()

@@ -1,4 +1,4 @@
-"""A GP's inputs as people hold them: arrays, tables and dates."""
+"""A regression's data as people hold them: arrays, tables and dates."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from postbayes.tables import read_rows
+from postbayes.tables import Labels, read_array, read_rows
 
 
 @dataclass(frozen=True)
@@ -91,3 +91,23 @@ def _in_days(name: str, column: Any, origin: Any) -> np.ndarray:
             )
         column = (column - origin) / np.timedelta64(1, "D")
     return read_rows(name, column, gaps=False)
+
+
+def read_targets(X: Any, y: Any) -> np.ndarray:
+    values, count = read_array("y", y, gaps=True), len(X) if np.ndim(X) else 1
+    if values.shape not in ((count,), (count, 1)):
+        raise ValueError(
+            f"`y` must have one number for each of the {count} rows of `X`; got {values.shape}."
+        )
+    ours, theirs = Labels.of(y).rows, Labels.of(X).rows
+    if (
+        ours is not None
+        and theirs is not None
+        and not ours.equals(theirs)
+        and set(ours) == set(theirs)
+    ):
+        raise ValueError(
+            "`X` and `y` have the same index in different orders, and rows are matched by "
+            "position. Sort both by their index first."
+        )
+    return values.ravel()

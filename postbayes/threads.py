@@ -1,0 +1,23 @@
+"""How many threads the linear algebra may use."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+MIN_THREADED = 700
+
+
+def threads_for(size: int) -> AbstractContextManager[Any]:
+    """On a busy machine, BLAS's threads make work on small matrices ten times slower."""
+    return (
+        _thread_pools().limit(limits=1, user_api="blas") if size < MIN_THREADED else nullcontext()
+    )
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
