@@ -36,7 +36,7 @@ from postbayes.streaming import (
     KalmanResult,
     KalmanState,
 )
-from postbayes.variational import GVI, GeneralizedELBO, VariationalPosterior
+from postbayes.variational import GVI, DeepGP, FunctionFit, GaussianWassersteinInference, GeneralizedELBO, VariationalPosterior
 
 __all__ = [
     "GVI",
@@ -46,11 +46,14 @@ __all__ = [
     "ChangepointState",
     "ConjugateFit",
     "ConjugatePosterior",
+    "DeepGP",
     "Dual",
     "EnsembleKalmanFilter",
     "EnsembleState",
     "ExponentialFamily",
+    "FunctionFit",
     "GPFit",
+    "GaussianWassersteinInference",
     "GeneralizedABC",
     "GeneralizedELBO",
     "GibbsPosterior",

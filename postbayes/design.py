@@ -28,6 +28,11 @@ class Design:
         design = cls(names, tuple(c.min() if c.dtype.kind in "Mm" else None for c in columns))
         return design, design.encode("X", X)
 
+    @property
+    def axis_name(self) -> str:
+        """What a plot calls the first column."""
+        return str(self.names[0]) if self.names else "date" if self._has_dates(0) else "x"
+
     def encode(self, name: str, X: Any) -> np.ndarray:
         """Shaped (rows, inputs). A table's columns are matched by name."""
         if self.names is not None and hasattr(X, "columns") and tuple(X.columns) != self.names:
@@ -49,10 +54,13 @@ class Design:
 
     def decode(self, values: np.ndarray, column: int) -> np.ndarray:
         """Dates again, for a plot."""
-        origin = self.origins[column]
-        if origin is None or not hasattr(origin, "tz_localize"):
+        if not self._has_dates(column):
             return values
-        return origin.tz_localize(None).to_datetime64() + (values * 864e8).astype("timedelta64[us]")
+        origin = self.origins[column].tz_localize(None).to_datetime64()
+        return origin + (values * 864e8).astype("timedelta64[us]")
+
+    def _has_dates(self, column: int) -> bool:
+        return hasattr(self.origins[column], "tz_localize")
 
 
 def _columns(X: Any) -> list[Any] | None:

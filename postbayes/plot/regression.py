@@ -31,8 +31,10 @@ def plot_curve(
     return figure
 
 
-def plot_held_out(means: np.ndarray, y: np.ndarray, is_outlier: np.ndarray, name: str) -> Figure:
-    figure, axes = _figure("predicted from the other rows", name)
+def plot_predicted(
+    means: np.ndarray, y: np.ndarray, is_outlier: np.ndarray, names: tuple[str, str]
+) -> Figure:
+    figure, axes = _figure(*names)
     ends = means.min(), means.max()
     axes.plot(ends, ends, color=COLORS["log_gamma"], linewidth=1.5, label="perfect", zorder=3)
     draw_points(axes, means, y, is_outlier, means)

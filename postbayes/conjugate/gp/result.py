@@ -12,7 +12,7 @@ import numpy as np
 from postbayes.conjugate.gp.markov import MarkovPosterior
 from postbayes.design import Design
 from postbayes.inputs import check_count, check_result_size, in_float64, seed_words
-from postbayes.plot.regression import plot_curve, plot_held_out
+from postbayes.plot.regression import plot_curve, plot_predicted
 from postbayes.tables import read_array
 
 if TYPE_CHECKING:
@@ -146,12 +146,12 @@ class GPFit:
         (inputs, y, _), design = self._data, self._design
         is_outlier = np.isin(np.arange(len(y)), self.outliers)
         if inputs.shape[1] > 1:
-            return plot_held_out(self._held_out[0], y, is_outlier, self._name)
+            names = "predicted from the other rows", self._name
+            return plot_predicted(self._held_out[0], y, is_outlier, names)
         grid = np.linspace(inputs.min(0), inputs.max(0), int(np.clip(len(y), 400, 4000)))
         means, variances = self._in_units(grid, self._posterior.predict(grid), noise=False)
         x, places = (design.decode(part[:, 0], 0) for part in (inputs, grid))
-        name = design.names[0] if design.names else "date" if x.dtype.kind == "M" else "x"
-        return plot_curve(x, y, is_outlier, places, means, variances, (str(name), self._name))
+        return plot_curve(x, y, is_outlier, places, means, variances, (design.axis_name, self._name))
 
     def __repr__(self) -> str:
         inputs, _, rows = self._data

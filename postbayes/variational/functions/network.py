@@ -1,0 +1,116 @@
+"""A mean made of small networks, each stopped where it best predicts the rows it did not see."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from postbayes.variational.functions.expectations import ClosedLoss, expected_loss
+from postbayes.variational.functions.rows import Rows, in_blocks
+from postbayes.variational.functions.training import descend
+
+NUM_FOLDS = 5
+STEP_SIZE = 0.01
+
+MAX_HELD_OUT = 4096
+"""The rows on which the networks are scored, after each chunk of steps."""
+
+COOLING = 0.3
+"""The share of the steps over which the noise falls from all of y's variance to its own.
+
+A robust loss at the final noise would take most rows for outliers of an untrained network.
+"""
+
+ACT = jax.nn.gelu
+GAIN = 1.0
+DECAY = 0.0
+
+
+class Networks(NamedTuple):
+    """Each array's first axis is the fold. `scales` multiplies the inputs."""
+
+    scales: Any
+    layers: list[tuple[Any, Any]]
+
+    def __call__(self, inputs: Any) -> jax.Array:
+        """Shaped (rows, folds)."""
+        values = inputs * self.scales
+        for weights, biases in self.layers[:-1]:
+            values = ACT(values @ weights + biases)
+        weights, biases = self.layers[-1]
+        return (values @ weights + biases)[..., 0].T
+
+
+class Settings(NamedTuple):
+    loss: ClosedLoss
+    learning_rate: float
+    noise_var: float
+    scales: Any
+    count: int
+
+
+class Trained(NamedTuple):
+    """`residuals` are those of the `scored` rows, each from the network that did not see it."""
+
+    networks: Networks
+    scored: np.ndarray
+    residuals: np.ndarray
+    trace: np.ndarray
+
+
+def train(
+    rows: Rows, variances: np.ndarray, hidden: Sequence[int], settings: Settings, **options: Any
+) -> Trained:
+    """Minimise λ·E L + mean m², given the variance of f at each row. `options` go to `descend`."""
+    rng = options["rng"]
+    folds = rng.permutation(len(rows.y)) % NUM_FOLDS
+    scored = np.sort(rng.permutation(len(rows.y))[:MAX_HELD_OUT])
+    start = _first_layers(rows.X * settings.scales, hidden, rng)
+    arrays, best, trace = (rows.X, rows.y, variances, folds), [], []
+    for layers, values in descend(
+        _objective, start, settings, arrays, step_size=STEP_SIZE, **options
+    ):
+        losses, residuals = in_blocks(
+            lambda *block, layers=layers: _held_out(layers, settings, *block),
+            *(array[scored] for array in arrays),
+        )
+        if not best or losses.sum() < best[0]:
+            best = [losses.sum(), layers, residuals]
+        trace.append(values)
+    networks = Networks(settings.scales, jax.device_get(best[1]))
+    return Trained(networks, scored, best[2], np.concatenate(trace))
+
+
+def _first_layers(X: np.ndarray, hidden: Sequence[int], rng: np.random.Generator) -> list[Any]:
+    """The output starts at 0, and each unit of the first layer bends at one of the rows."""
+    layers = []
+    for before, after in pairwise([X.shape[1], *hidden]):
+        weights = rng.normal(size=(NUM_FOLDS, before, after)) * np.sqrt(2 / before)
+        layers.append((weights, np.zeros((NUM_FOLDS, 1, after))))
+    weights = rng.normal(size=layers[0][0].shape) * GAIN
+    bends = X[rng.integers(len(X), size=(NUM_FOLDS, hidden[0]))]
+    layers[0] = weights, -np.einsum("fui,fiu->fu", bends, weights)[:, None]
+    return [*layers, (np.zeros((NUM_FOLDS, hidden[-1], 1)), np.zeros((NUM_FOLDS, 1, 1)))]
+
+
+def _objective(layers: Any, settings: Settings, batch: Any, _: jax.Array, phase: Any) -> Any:
+    X, y, variances, folds, shares = batch
+    means, is_seen = Networks(settings.scales, layers)(X), folds[:, None] != np.arange(NUM_FOLDS)
+
+    def at(noise_var: Any) -> jax.Array:
+        losses = expected_loss(settings.loss, y[:, None] - means, variances[:, None], noise_var)
+        terms = settings.learning_rate * losses + means**2 / settings.count
+        return shares @ jnp.sum(terms * is_seen, 1) / (NUM_FOLDS - 1)
+
+    return at(settings.noise_var ** jnp.minimum(phase / COOLING, 1)) + DECAY*sum(jnp.sum(w**2) for w,_ in layers)/8, at(settings.noise_var)
+
+
+@jax.jit
+def _held_out(layers: Any, settings: Settings, X: Any, y: Any, variances: Any, folds: Any) -> Any:
+    residuals = y - Networks(settings.scales, layers)(X)[jnp.arange(len(y)), folds]
+    return expected_loss(settings.loss, residuals, variances, settings.noise_var), residuals

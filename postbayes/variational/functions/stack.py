@@ -1,0 +1,105 @@
+"""A stack of GPs as a belief: its objective, its fit and its predictions."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from postbayes.divergences import Divergence
+from postbayes.divergences.gaussian import Gaussian
+from postbayes.divergences.laws import GaussianLaw
+from postbayes.divergences.pair import Pair
+from postbayes.inputs import as_key, draw_keys
+from postbayes.variational.functions.expectations import ClosedLoss, expected_loss, power_of
+from postbayes.variational.functions.layers import Layer, draw_function, pass_rows
+from postbayes.variational.functions.rows import Rows
+from postbayes.variational.functions.start import first_layers
+from postbayes.variational.functions.training import descend
+
+STEP_SIZE = 0.03
+NUM_PASSES = 64
+
+
+class Settings(NamedTuple):
+    loss: ClosedLoss
+    divergence: Divergence
+    learning_rate: float
+    least_noise: float
+
+
+class Stack(NamedTuple):
+    """`noise` fixes the passes through the inner layers, so a prediction is a smooth function."""
+
+    layers: list[Layer]
+    noise: Any
+
+    def components(self, inputs: Any) -> tuple[jax.Array, jax.Array]:
+        """The mean and variance of f in each pass, shaped (rows, passes)."""
+        return _components(self, inputs)
+
+    def draws(self, inputs: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+        return np.array(_draws(self.layers, inputs, draw_keys(rng, count)))
+
+
+@jax.jit
+def _components(stack: Stack, inputs: Any) -> tuple[jax.Array, jax.Array]:
+    return jax.vmap(partial(pass_rows, stack.layers, inputs), out_axes=1)(stack.noise)
+
+
+@jax.jit
+def _draws(layers: list[Layer], inputs: Any, keys: Any) -> jax.Array:
+    return jax.lax.map(lambda key: draw_function(layers, inputs, as_key(key)), keys)
+
+
+def fit_stack(
+    rows: Rows,
+    settings: Settings,
+    num_layers: int,
+    num_inducing: int,
+    **options: Any,
+) -> tuple[Stack, float, np.ndarray]:
+    """The belief, the noise variance and the objective's trace. `options` go to `descend`."""
+    rng, is_robust = options["rng"], power_of(settings.loss) > 0
+    layers, noise_var = first_layers(rows, num_layers, num_inducing, is_robust, rng)
+    start, trace = (layers, np.log(noise_var)), []
+    for fitted, values in descend(
+        _objective, start, settings, (rows.X, rows.y), step_size=STEP_SIZE, **options
+    ):
+        layers, log_noise = jax.device_get(fitted)
+        trace.append(values)
+    noise = _passes(num_layers - 1, rows.X.shape[1], rng)
+    return Stack(layers, noise), np.exp(log_noise) + settings.least_noise, np.concatenate(trace)
+
+
+def _passes(num_inner: int, width: int, rng: np.random.Generator) -> np.ndarray:
+    """Opposite pairs, with unit variance in each coordinate."""
+    if not num_inner:
+        return np.zeros((1, 0, 1, width))
+    half = rng.normal(size=(NUM_PASSES // 2, num_inner, 1, width))
+    return np.concatenate([half, -half]) / np.sqrt(np.mean(half**2, 0))
+
+
+def _objective(params: Any, settings: Settings, batch: Any, key: jax.Array, _: Any) -> Any:
+    (layers, log_noise), (X, y, shares) = params, batch
+    means, variances = pass_rows(layers, X, jax.random.normal(key, (len(layers) - 1, *X.shape)))
+    noise_var = jnp.exp(log_noise) + settings.least_noise
+    losses = expected_loss(settings.loss, y - means, variances, noise_var)
+    misfit = settings.learning_rate * shares @ losses
+    distance = sum(_from_prior(settings.divergence, layer.belief) for layer in layers)
+    value = misfit + distance + sum(_leash(layer.kernel.log_lengthscales) for layer in layers)
+    return value, value
+
+
+def _leash(log_lengthscales: jax.Array) -> jax.Array:
+    """Adam would send the lengthscale of an input that is of no use yet too far to come back."""
+    excess = jnp.maximum(log_lengthscales - np.log(len(log_lengthscales)) / 2, 0)
+    return jnp.sum(excess**2) / 2
+
+
+def _from_prior(divergence: Divergence, belief: Gaussian) -> jax.Array:
+    prior = Gaussian(jnp.zeros_like(belief.mean), jnp.ones_like(belief.mean))
+    return divergence._between(Pair(GaussianLaw(belief), GaussianLaw(prior), None, 0))
