@@ -36,7 +36,14 @@ from postbayes.streaming import (
     KalmanResult,
     KalmanState,
 )
-from postbayes.variational import GVI, DeepGP, FunctionFit, GaussianWassersteinInference, GeneralizedELBO, VariationalPosterior
+from postbayes.variational import (
+    GVI,
+    DeepGP,
+    FunctionFit,
+    GaussianWassersteinInference,
+    GeneralizedELBO,
+    VariationalPosterior,
+)
 
 __all__ = [
     "GVI",

@@ -5,4 +5,11 @@ from postbayes.variational.functions import DeepGP, FunctionFit, GaussianWassers
 from postbayes.variational.method import GVI
 from postbayes.variational.result import VariationalPosterior
 
-__all__ = ["GVI", "DeepGP", "FunctionFit", "GaussianWassersteinInference", "GeneralizedELBO", "VariationalPosterior"]
+__all__ = [
+    "GVI",
+    "DeepGP",
+    "FunctionFit",
+    "GaussianWassersteinInference",
+    "GeneralizedELBO",
+    "VariationalPosterior",
+]

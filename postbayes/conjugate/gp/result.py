@@ -151,7 +151,9 @@ class GPFit:
         grid = np.linspace(inputs.min(0), inputs.max(0), int(np.clip(len(y), 400, 4000)))
         means, variances = self._in_units(grid, self._posterior.predict(grid), noise=False)
         x, places = (design.decode(part[:, 0], 0) for part in (inputs, grid))
-        return plot_curve(x, y, is_outlier, places, means, variances, (design.axis_name, self._name))
+        return plot_curve(
+            x, y, is_outlier, places, means, variances, (design.axis_name, self._name)
+        )
 
     def __repr__(self) -> str:
         inputs, _, rows = self._data

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +11,13 @@ import numpy as np
 
 from postbayes.variational.functions.expectations import ClosedLoss, expected_loss
 from postbayes.variational.functions.layers import JITTER, Layer
+from postbayes.variational.functions.rows import in_blocks
 
 MAX_GRAM_ROWS = 512
 """W₂² is estimated from this many rows at most."""
 
-FACTORS = np.exp(np.arange(-6, 6.1, 0.25))
-NOISE_FACTORS = np.exp(np.arange(-6, 6.01, 0.1))
+FACTORS = np.exp(np.concatenate([np.arange(-4, 2, 0.125), np.arange(2, 12, 0.5)]))
+FACTOR_SD = 0.3
 
 
 class Bands(NamedTuple):
@@ -78,19 +80,18 @@ grams = jax.jit(Bands.grams)
 
 
 def calibrate(
-    loss: ClosedLoss, residuals: np.ndarray, variances: np.ndarray, prior_var: Any, noises: Any
+    loss: ClosedLoss, residuals: np.ndarray, variances: np.ndarray, prior_var: Any, noise_var: Any
 ) -> tuple[float, float]:
-    """The factor, and the one of `noises`, under which the held-out `residuals` lose least."""
-    costs = np.asarray(_costs(loss, residuals, variances, prior_var, noises))
+    """The factors on r and on the noise under which the held-out `residuals` lose least."""
+    costs = in_blocks(partial(_costs, loss, prior_var, noise_var), residuals, variances)
+    # The rows can hardly tell r from the noise, so a prior holds the two factors together.
+    logs = np.log(FACTORS)
+    costs = costs.sum(0) + (logs[:, None] - logs) ** 2 / (2 * FACTOR_SD**2)
     row, column = np.unravel_index(np.argmin(costs), costs.shape)
-    return float(FACTORS[row]), float(noises[column])
+    return float(FACTORS[row]), float(FACTORS[column])
 
 
 @jax.jit
-def _costs(loss: ClosedLoss, residuals: Any, variances: Any, prior_var: Any, noises: Any) -> Any:
-    def at(factor: jax.Array) -> jax.Array:
-        totals = calibrated(variances, prior_var, factor) + noises[:, None]
-        # Few rows can hardly tell r from the noise, so a weak prior holds the factor near 1.
-        return expected_loss(loss, residuals, 0, totals).sum(1) + jnp.log(factor) ** 2 / 2
-
-    return jax.lax.map(at, FACTORS)
+def _costs(loss: ClosedLoss, prior_var: Any, noise_var: Any, residuals: Any, variances: Any) -> Any:
+    own = calibrated(variances[:, None], prior_var, FACTORS)[..., None]
+    return expected_loss(loss, residuals[:, None, None], 0, own + noise_var * FACTORS)

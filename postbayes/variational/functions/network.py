@@ -20,15 +20,12 @@ STEP_SIZE = 0.01
 MAX_HELD_OUT = 4096
 """The rows on which the networks are scored, after each chunk of steps."""
 
-COOLING = 0.3
-"""The share of the steps over which the noise falls from all of y's variance to its own.
+WARM_UP = 0.3
+"""The share of the steps that are least squares, with given weights. A robust loss would take most
+rows for outliers of an untrained network."""
 
-A robust loss at the final noise would take most rows for outliers of an untrained network.
-"""
-
-ACT = jax.nn.gelu
-GAIN = 1.0
-DECAY = 0.0
+DECAY = 2.0
+"""The precision of a penalty on the weights, since W₂ does nothing to keep the mean smooth."""
 
 
 class Networks(NamedTuple):
@@ -41,7 +38,7 @@ class Networks(NamedTuple):
         """Shaped (rows, folds)."""
         values = inputs * self.scales
         for weights, biases in self.layers[:-1]:
-            values = ACT(values @ weights + biases)
+            values = jax.nn.relu(values @ weights + biases)
         weights, biases = self.layers[-1]
         return (values @ weights + biases)[..., 0].T
 
@@ -64,16 +61,21 @@ class Trained(NamedTuple):
 
 
 def train(
-    rows: Rows, variances: np.ndarray, hidden: Sequence[int], settings: Settings, **options: Any
+    rows: Rows,
+    variances: np.ndarray,
+    weights: np.ndarray,
+    hidden: Sequence[int],
+    settings: Settings,
+    **options: Any,
 ) -> Trained:
-    """Minimise λ·E L + mean m², given the variance of f at each row. `options` go to `descend`."""
+    """Descend λ·E L + mean m², given the variance of f at each row. `options` go to `descend`."""
     rng = options["rng"]
     folds = rng.permutation(len(rows.y)) % NUM_FOLDS
     scored = np.sort(rng.permutation(len(rows.y))[:MAX_HELD_OUT])
     start = _first_layers(rows.X * settings.scales, hidden, rng)
     arrays, best, trace = (rows.X, rows.y, variances, folds), [], []
     for layers, values in descend(
-        _objective, start, settings, arrays, step_size=STEP_SIZE, **options
+        _objective, start, settings, (*arrays, weights), step_size=STEP_SIZE, **options
     ):
         losses, residuals = in_blocks(
             lambda *block, layers=layers: _held_out(layers, settings, *block),
@@ -92,22 +94,25 @@ def _first_layers(X: np.ndarray, hidden: Sequence[int], rng: np.random.Generator
     for before, after in pairwise([X.shape[1], *hidden]):
         weights = rng.normal(size=(NUM_FOLDS, before, after)) * np.sqrt(2 / before)
         layers.append((weights, np.zeros((NUM_FOLDS, 1, after))))
-    weights = rng.normal(size=layers[0][0].shape) * GAIN
+    weights = rng.normal(size=layers[0][0].shape)
     bends = X[rng.integers(len(X), size=(NUM_FOLDS, hidden[0]))]
     layers[0] = weights, -np.einsum("fui,fiu->fu", bends, weights)[:, None]
     return [*layers, (np.zeros((NUM_FOLDS, hidden[-1], 1)), np.zeros((NUM_FOLDS, 1, 1)))]
 
 
 def _objective(layers: Any, settings: Settings, batch: Any, _: jax.Array, phase: Any) -> Any:
-    X, y, variances, folds, shares = batch
+    X, y, variances, folds, weights, shares = batch
     means, is_seen = Networks(settings.scales, layers)(X), folds[:, None] != np.arange(NUM_FOLDS)
 
-    def at(noise_var: Any) -> jax.Array:
-        losses = expected_loss(settings.loss, y[:, None] - means, variances[:, None], noise_var)
+    def total(losses: jax.Array) -> jax.Array:
         terms = settings.learning_rate * losses + means**2 / settings.count
         return shares @ jnp.sum(terms * is_seen, 1) / (NUM_FOLDS - 1)
 
-    return at(settings.noise_var ** jnp.minimum(phase / COOLING, 1)) + DECAY*sum(jnp.sum(w**2) for w,_ in layers)/8, at(settings.noise_var)
+    residuals, noise_var = y[:, None] - means, settings.noise_var
+    value = total(expected_loss(settings.loss, residuals, variances[:, None], noise_var))
+    weighted = total(weights[:, None] * residuals**2 / (2 * noise_var))
+    decay = DECAY * sum(jnp.sum(own**2) for own, _ in layers) / (2 * (NUM_FOLDS - 1))
+    return jnp.where(phase < WARM_UP, weighted, value) + settings.learning_rate * decay, value
 
 
 @jax.jit

@@ -43,8 +43,9 @@ class GaussianWassersteinInference:
 
     which is finite where KL would not be. But W₂ asks for no smoothness and would let r collapse,
     so the family does that work. k is the Matérn-5/2 kernel of a sparse GP fitted under the same
-    loss, and r lies between that GP's covariance and k. m is the average of five networks, each
-    trained on four fifths of the rows and stopped where the fifths left out are best predicted.
+    loss, and r lies between that GP's covariance and k. m is the average of five ReLU networks.
+    Each is trained on four fifths of the rows, with a light penalty on its weights, and they stop
+    where the fifths left out are best predicted.
 
     Parameters
     ----------
@@ -122,12 +123,14 @@ class GaussianWassersteinInference:
             **shared,
         )
         (layer,) = single.layers
-        floor = in_blocks(single.components, rows.X)[1][:, 0]
+        smooth, floor = (part[:, 0] for part in in_blocks(single.components, rows.X))
+        heed = np.exp(log_heed(float(power_of(self.loss)), rows.y - smooth, floor, noise_var))
         prior_var = float(np.exp(2 * layer.log_amplitudes[0]))
         scales = np.exp(-layer.kernel.log_lengthscales)
         trained = network.train(
             rows,
             floor,
+            heed,
             self.hidden,
             network.Settings(self.loss, rate, noise_var, scales, len(rows.y)),
             num_steps=self.num_steps,
@@ -144,13 +147,16 @@ class GaussianWassersteinInference:
         share, distance = bands.best_share(layer, rows.X, misfit, rng)
         factor = 1.0
         if self.calibrate:
-            own, gaps = floor[trained.scored], trained.residuals
-            heed = np.exp(log_heed(float(power_of(self.loss)), gaps, own, noise_var))
+            own = floor[trained.scored]
             # Without its own row, a row's variance is larger by the GP's leave-one-out formula.
-            own = np.minimum(own / np.maximum(1 - heed * own / noise_var, 0.05), prior_var)
-            noises = np.maximum(noise_var * bands.NOISE_FACTORS, rows.least_noise)
+            own = np.minimum(
+                own / np.maximum(1 - heed[trained.scored] * own / noise_var, 0.05), prior_var
+            )
             own += share * (prior_var - own)
-            factor, noise_var = bands.calibrate(self.loss, gaps, own, prior_var, noises)
+            factor, noise_factor = bands.calibrate(
+                self.loss, trained.residuals, own, prior_var, noise_var
+            )
+            noise_var = max(noise_factor * noise_var, rows.least_noise)
         belief = Measure(trained.networks, Bands(layer, share, factor))
         return belief, noise_var, trained.trace + distance
 
