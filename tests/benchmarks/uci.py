@@ -29,11 +29,11 @@ TABLE = Path(__file__).parents[2] / "book/future/tables/uci.csv"
 DATA = "boston", "concrete", "energy", "yacht"
 KEYS = ["split", "method", "objective", "data", "targets"]
 
-GAMMA, RENYI = pb.losses.GammaDivergence, pb.divergences.Renyi(3.0)
+GAMMA, ORDERS = pb.losses.GammaDivergence, (1.0, 2.0, 4.0, 8.0)
 CASES = {
-    ("network", "log, KL"): {},
-    ("network", "log"): {"divergence": RENYI},
-    ("network", "γ = 0.05"): {"divergence": RENYI, "loss": GAMMA(0.05)},
+    ("network", "log, KL"): {"orders": [1.0]},
+    ("network", "log"): {},
+    ("network", "γ = 0.05"): {"loss": GAMMA(0.05)},
     ("deep GP", "log"): {},
     ("deep GP", "log, λ = 2.5"): {"learning_rate": 2.5},
     ("deep GP", "γ = 0.01"): {"loss": GAMMA(0.01)},
@@ -52,16 +52,35 @@ def network(x, y=None):
     numpyro.sample("y", dist.Normal(mean, numpyro.sample("sd", dist.LogNormal(-1, 1))), obs=y)
 
 
-def predict_by_network(X, y, X_test, y_test, num_steps=40_000, **options):
+def predict_by_tuned_network(X, y, X_test, y_test, orders=ORDERS, **options):
+    """Rényi's order is chosen on a fifth of the training rows, by the loss of the fit itself."""
+    is_held = np.random.default_rng(options["seed"]).permutation(len(y)) % 5 == 0
+    power = options["loss"].gamma if "loss" in options else 0
+
+    def merit(order):
+        parts = X[~is_held], y[~is_held], X[is_held], y[is_held]
+        _, variances, log_densities = predict_by_network(*parts, order, **options)
+        if not power:
+            return log_densities.mean()
+        # The γ-loss of the predictive, up to constants. Its ∫p^(1+γ) is taken as a Gaussian's.
+        return np.mean(np.exp(power * log_densities) * variances ** (power**2 / (2 + 2 * power)))
+
+    order = max(orders, key=merit) if len(orders) > 1 else orders[0]
+    return predict_by_network(X, y, X_test, y_test, order, **options)[::2]
+
+
+def predict_by_network(X, y, X_test, y_test, order, **options):
+    options["divergence"] = pb.divergences.Renyi(order)
     inputs, test = ((part - X.mean(0)) / X.std(0) for part in (X, X_test))
-    budget = {"batch_size": 64, "num_steps": num_steps, "num_samples": 200, "progress": False}
+    budget = {"batch_size": 64, "num_steps": 40_000, "num_samples": 200, "progress": False}
     with warnings.catch_warnings(action="ignore", category=pb.PostBayesWarning):  # A fixed budget.
         post = pb.GVI(network, row_args=("x", "y"), **budget, **options).fit(
             inputs, y=(y - y.mean()) / y.std()
         )
     means = y.mean() + y.std() * post.predict(test)["mean"]
-    log_densities = stats.norm.logpdf(y_test, means, y.std() * post.samples["sd"][:, None])
-    return means.mean(0), special.logsumexp(log_densities, 0, 1 / len(means))
+    sds = y.std() * post.samples["sd"][:, None]
+    log_densities = special.logsumexp(stats.norm.logpdf(y_test, means, sds), 0, 1 / len(means))
+    return means.mean(0), means.var(0) + np.mean(sds**2), log_densities
 
 
 def corrupted(y, rng):
@@ -80,7 +99,7 @@ def score(job):
         y = corrupted(y, np.random.default_rng(split))
     options, start = {**CASES[method, objective], "seed": split}, time.perf_counter()
     if method == "network":
-        means, log_densities = predict_by_network(X, y, X_test, y_test, **options)
+        means, log_densities = predict_by_tuned_network(X, y, X_test, y_test, **options)
     else:
         kind = pb.DeepGP if method == "deep GP" else pb.GaussianWassersteinInference
         fit = kind(progress=False, **options).fit(X, y)

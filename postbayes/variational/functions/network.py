@@ -48,7 +48,7 @@ class Settings(NamedTuple):
     learning_rate: float
     noise_var: float
     scales: Any
-    count: int
+    num_rows: int
 
 
 class Trained(NamedTuple):
@@ -73,7 +73,8 @@ def train(
     folds = rng.permutation(len(rows.y)) % NUM_FOLDS
     scored = np.sort(rng.permutation(len(rows.y))[:MAX_HELD_OUT])
     start = _first_layers(rows.X * settings.scales, hidden, rng)
-    arrays, best, trace = (rows.X, rows.y, variances, folds), [], []
+    arrays, trace = (rows.X, rows.y, variances, folds), []
+    best: list[Any] = []
     for layers, values in descend(
         _objective, start, settings, (*arrays, weights), step_size=STEP_SIZE, **options
     ):
@@ -105,7 +106,7 @@ def _objective(layers: Any, settings: Settings, batch: Any, _: jax.Array, phase:
     means, is_seen = Networks(settings.scales, layers)(X), folds[:, None] != np.arange(NUM_FOLDS)
 
     def total(losses: jax.Array) -> jax.Array:
-        terms = settings.learning_rate * losses + means**2 / settings.count
+        terms = settings.learning_rate * losses + means**2 / settings.num_rows
         return shares @ jnp.sum(terms * is_seen, 1) / (NUM_FOLDS - 1)
 
     residuals, noise_var = y[:, None] - means, settings.noise_var

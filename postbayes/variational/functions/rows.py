@@ -87,7 +87,7 @@ class Rows:
 def in_blocks(function: Callable[..., Any], *arrays: np.ndarray) -> Any:
     """Apply a compiled function of rows a block at a time, so that one program serves any count."""
     count, parts = len(arrays[0]), []
-    for first in range(0, max(count, 1), BLOCK):
+    for first in range(0, count, BLOCK):
         blocks = [array[first : first + BLOCK] for array in arrays]
         padded = (np.resize(block, (BLOCK, *block.shape[1:])) for block in blocks)
         parts.append(jax.device_get(function(*padded)))
