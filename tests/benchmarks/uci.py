@@ -1,6 +1,6 @@
 """The network under GVI, the deep GP and Gaussian Wasserstein inference on four UCI data sets.
 
-    python -m tests.benchmarks.uci FOLDER [--splits 20] [--fits FILE]
+    python -m tests.benchmarks.uci FOLDER [--splits 20] [--fits FILE] [--methods network ...]
 
 FOLDER holds `boston`, `concrete`, `energy` and `yacht`, each with `data.txt` and `test_rows.txt`:
 the data and the standard splits of yaringal/DropoutUncertaintyExps on GitHub. Each fit is added to
@@ -114,14 +114,14 @@ def take_core(cores):
         os.sched_setaffinity(0, [cores.get()])
 
 
-def run(folder, splits, path):
+def run(folder, splits, methods, path):
     if not path.exists():
         path.write_text(",".join([*KEYS, "rmse", "log_likelihood", "seconds"]) + "\n")
     done = set(pd.read_csv(path)[KEYS].itertuples(index=False, name=None))
-    every = itertools.product(range(splits), CASES, DATA, ("clean", "corrupted"))
-    jobs = [
-        (folder, key) for split, case, *rest in every if (key := (split, *case, *rest)) not in done
-    ]
+    cases = [case for case in CASES if case[0] in methods]
+    every = itertools.product(cases, DATA, range(splits), ("clean", "corrupted"))
+    keys = [(split, *case, name, targets) for case, name, split, targets in every]
+    jobs = [(folder, key) for key in keys if key not in done]
     context = multiprocessing.get_context("spawn")
     cores = context.Queue()
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(2)
@@ -138,8 +138,9 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--splits", type=int, default=20)
     parser.add_argument("--fits", type=Path, default=Path("uci_fits.csv"))
+    parser.add_argument("--methods", nargs="+", default=[method for method, _ in CASES])
     arguments = parser.parse_args()
-    run(arguments.folder, arguments.splits, arguments.fits)
+    run(arguments.folder, arguments.splits, arguments.methods, arguments.fits)
     fits = pd.read_csv(arguments.fits).query("split < @arguments.splits")
     table = fits.groupby(KEYS[1:]).agg(
         splits=("split", "size"),
