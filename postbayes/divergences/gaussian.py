@@ -7,7 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import block_diag, solve_triangular
+
+MAX_SWEPT = 12
+"""Up to this side, plain elimination beats a call to LAPACK, which keeps XLA from fusing a loop."""
 
 
 class Gaussian(NamedTuple):
@@ -43,7 +47,7 @@ class Gaussian(NamedTuple):
     def dense(self) -> Gaussian:
         return Gaussian(self.mean, jnp.diag(self.root)) if self.is_diagonal else self
 
-    def at(self, noise: jax.Array) -> jax.Array:
+    def at(self, noise: Any) -> jax.Array:
         """The points that standard Normal `noise`, shaped (..., d), stands for."""
         return self.mean + (noise * self.root if self.is_diagonal else noise @ self.root.T)
 
@@ -70,33 +74,39 @@ def kl(q: Gaussian, p: Gaussian) -> jax.Array:
 
 def log_affinity(q: Gaussian, p: Gaussian, alpha: Any) -> jax.Array:
     """log ∫ q^α p^(1−α), which is +inf unless α·S_p + (1−α)·S_q is positive definite."""
-    q, beta = q.relative_to(p), 1 - alpha
-    if q.is_diagonal:
-        excess = beta * (q.root**2 - 1)
-        is_finite = jnp.all(excess > -1)
-        excess = jnp.where(is_finite, excess, 0)
-        distance, half_log_det = q.mean**2 / (1 + excess), jnp.log1p(excess) / 2
-    else:
-        root, is_finite = _safe_cholesky(alpha * jnp.eye(q.mean.size) + beta * q.root @ q.root.T)
-        distance = solve_triangular(root, q.mean, lower=True) ** 2
-        half_log_det = jnp.log(jnp.diagonal(root))
-    value = jnp.sum(beta * jnp.log(q.pivots) - half_log_det - alpha * beta * distance / 2)
-    return jnp.where(is_finite, value, jnp.inf)
+    return tilt(q, p, alpha, np.zeros(0, int)).log_mass
 
 
-def tilted(q: Gaussian, p: Gaussian, alpha: Any) -> Gaussian:
-    """The law proportional to q^α p^(1−α). Its root need not be triangular."""
+class Tilt(NamedTuple):
+    """q^α p^(1−α) is a Gaussian times exp(`log_mass`). `part` is its law on some coordinates."""
+
+    log_mass: jax.Array
+    mean: jax.Array
+    part: Gaussian
+
+
+def tilt(q: Gaussian, p: Gaussian, alpha: Any, chosen: np.ndarray) -> Tilt:
     relative, beta = q.relative_to(p), 1 - alpha
     if relative.is_diagonal:
-        precision = alpha + beta * relative.root**2
-        precision = jnp.where(precision > 0, precision, 1)
-        shift = beta * relative.root * relative.mean / precision
-        return Gaussian(q.mean - q.root * shift, q.root / jnp.sqrt(precision))
-    precision = alpha * jnp.eye(q.mean.size) + beta * relative.root.T @ relative.root
-    factor, _ = _safe_cholesky(precision)
-    root = solve_triangular(factor, q.dense().root.T, lower=True).T
-    shift = solve_triangular(factor, beta * relative.mean @ relative.root, lower=True)
-    return Gaussian(q.mean - root @ shift, root)
+        excess = beta * (relative.root**2 - 1)
+        is_finite = jnp.all(excess > -1)
+        excess = jnp.where(is_finite, excess, 0)
+        pull, log_det = relative.mean / (1 + excess), jnp.log1p(excess).sum()
+        mean = q.mean - beta * q.root * relative.root * pull
+        root = (q.root / jnp.sqrt(1 + excess))[chosen]
+    else:
+        # With R the relative root and C the blend, the covariance is root_q·RᵀC⁻¹·root_pᵀ.
+        blend = alpha * jnp.eye(q.mean.size) + beta * _gram(relative.root)
+        own, others = (law.dense().root for law in (q, p))
+        solved, log_det = _solve(blend, jnp.vstack([relative.mean, others[chosen]]).T)
+        moved = own @ (relative.root.T @ solved)
+        pull, mean, is_finite = solved[:, 0], q.mean - beta * moved[:, 0], jnp.isfinite(log_det)
+        root = jnp.where(is_finite, moved[chosen, 1:], jnp.eye(len(chosen)))
+        root = jnp.sqrt(root) if len(chosen) <= 1 else jnp.linalg.cholesky(root)
+    value = (
+        beta * jnp.log(relative.pivots).sum() - (log_det + alpha * beta * relative.mean @ pull) / 2
+    )
+    return Tilt(jnp.where(is_finite, value, jnp.inf), mean, Gaussian(mean[chosen], root))
 
 
 def wasserstein(q: Gaussian, p: Gaussian) -> jax.Array:
@@ -128,7 +138,53 @@ def _mean_kernel(q: Gaussian, p: Gaussian) -> jax.Array:
     return jnp.exp(-jnp.sum(squares / 2 + jnp.log(blurred.pivots)))
 
 
-def _safe_cholesky(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The factor, and whether it exists. If not, the identity keeps NaN out of the gradient."""
-    exists = jnp.all(jnp.diagonal(jnp.linalg.cholesky(jax.lax.stop_gradient(matrix))) > 0)
-    return jnp.linalg.cholesky(jnp.where(exists, matrix, jnp.eye(len(matrix)))), exists
+@jax.custom_jvp
+def _gram(root: jax.Array) -> jax.Array:
+    """root·rootᵀ, whose gradient takes one product and not two."""
+    return root @ root.T
+
+
+@_gram.defjvp
+def _gram_slope(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    half = tangents[0] @ primals[0].T
+    return _gram(*primals), half + half.T
+
+
+@jax.custom_jvp
+def _solve(matrix: jax.Array, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """matrix⁻¹·columns and log|matrix|. With no Cholesky factor, 0 and inf, whose slopes are 0.
+
+    Its slopes reuse the inverse, at a fraction of the cost of differentiating a factorisation.
+    """
+    inverse, log_det = _invert(matrix)
+    return inverse @ columns, log_det
+
+
+@_solve.defjvp
+def _solve_slopes(primals: Any, tangents: Any) -> Any:
+    inverse, log_det = _invert(primals[0])
+    solved = inverse @ primals[1]
+    slopes = inverse @ (tangents[1] - tangents[0] @ solved), jnp.sum(inverse * tangents[0])
+    return (solved, log_det), slopes
+
+
+def _invert(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    size = len(matrix)
+    eye = jnp.eye(size, dtype=matrix.dtype)
+    if size > MAX_SWEPT:
+        root = jnp.linalg.cholesky(matrix)
+        whitener = solve_triangular(root, eye, lower=True)
+        inverse, log_det = whitener.T @ whitener, 2 * jnp.log(jnp.diagonal(root)).sum()
+    else:
+
+        def eliminate(place: jax.Array, state: Any) -> Any:
+            table, log_det = state
+            pivot, row = table[place, place], table[place] / table[place, place]
+            table = jnp.where(eye[place, :, None] > 0, row, table - table[:, place, None] * row)
+            return table, log_det + jnp.log(pivot)
+
+        start = jnp.hstack([matrix, eye]), jnp.zeros((), matrix.dtype)
+        table, log_det = jax.lax.fori_loop(0, size, eliminate, start)
+        inverse = table[:, size:]
+    exists = jnp.isfinite(log_det)
+    return jnp.where(exists, inverse, 0), jnp.where(exists, log_det, jnp.inf)

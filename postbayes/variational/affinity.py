@@ -37,19 +37,24 @@ def log_affinity(q: Gaussian, prior: Prior, alpha: Any, key: jax.Array, count: i
     places = {name: own.ravel() for name, own in places.items()}
     stand_ins = _stand_ins(jax.lax.stop_gradient(q), prior, places, jax.lax.stop_gradient(alpha))
     reference = Gaussian.joined(list(stand_ins.values()))
-    total, proposal = (
-        gaussian.log_affinity(q, reference, alpha),
-        gaussian.tilted(q, reference, alpha),
-    )
-
     rest = [name for name in prior.sites if name not in prior.gaussians]
     linked = set().union(*prior.parents.values())
-    alone = [n for n in rest if n in prior.scalars and n not in linked and proposal.is_diagonal]
+    # Quadrature serves numbers that are independent, as one number by itself is.
+    is_one = len(rest) == 1 and math.prod(prior.shapes.get(rest[0], (2,))) == 1
+    is_simple = is_one or (q.is_diagonal and reference.is_diagonal)
+    alone = [name for name in rest if name in prior.scalars and name not in linked and is_simple]
+    joint = [name for name in rest if name not in alone]
+    needed = [places[name] for name in places if name in joint or name in linked]
+    chosen = np.concatenate([np.zeros(0, int), *needed])
+    chosen = places[alone[0]] if is_one and alone else chosen
+    total, mean, proposal = gaussian.tilt(q, reference, alpha, chosen)
+
     for name in alone:
-        points = proposal.mean[places[name]] + proposal.root[places[name]] * NODES[:, None]
+        own = proposal if is_one else gaussian.tilt(q, reference, alpha, places[name]).part
+        points = own.at(NODES[:, None])
         excess = prior.scalar_log_density(name, points) - _log_normal(stand_ins[name], points)
         total += logsumexp((1 - alpha) * excess, 0, (WEIGHTS / WEIGHTS.sum())[:, None]).sum()
-    if not (joint := [name for name in rest if name not in alone]):
+    if not joint:
         return total
 
     def remainder(point: jax.Array) -> Any:
@@ -57,14 +62,9 @@ def log_affinity(q: Gaussian, prior: Prior, alpha: Any, key: jax.Array, count: i
         stood_in = (stand_ins[n].log_density(point[places[n]]) for n in joint if n in places)
         return sum(terms[name] for name in joint) - sum(stood_in)
 
-    needed = [name for name in places if name in joint or name in linked]
-    points = jnp.broadcast_to(proposal.mean, (count, q.mean.size))
+    points = jnp.broadcast_to(mean, (count, q.mean.size))
     if needed:
-        chosen = np.concatenate([places[name] for name in needed])
-        root = proposal.root[chosen]
-        root = root if proposal.is_diagonal else jnp.linalg.cholesky(root @ root.T)
-        own = Gaussian(proposal.mean[chosen], root)
-        points = points.at[:, chosen].set(own.at(paired_noise(key, count, own.mean)))
+        points = points.at[:, chosen].set(proposal.at(paired_noise(key, count, proposal.mean)))
     return total + logsumexp((1 - alpha) * jax.vmap(remainder)(points)) - np.log(count)
 
 

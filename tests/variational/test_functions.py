@@ -23,6 +23,7 @@ import postbayes as pb
 from postbayes.variational.functions import bands
 from postbayes.variational.functions.expectations import expected_loss
 from postbayes.variational.functions.layers import Kernel
+from postbayes.variational.functions.polish import leave_one_out
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "reference/gvi_closed_forms.json").read_text())
 GAMMA = pb.losses.GammaDivergence(0.1)
@@ -89,14 +90,12 @@ def test_the_kernel_is_matern_and_its_handwritten_slopes_are_right():
 def test_one_layer_is_the_exact_gp_at_its_hyperparameters(noise_sd, rate):
     y = np.sin(X) + noise_sd * NOISE
     fit = Single(learning_rate=rate, num_inducing=60).fit(X, y)
-    (layer,) = fit._belief.layers
-    kernel = (y.std() * np.exp(layer.log_amplitudes[0])) ** 2 * kernels.Matern(
-        X.std() * np.exp(layer.kernel.log_lengthscales), nu=2.5
-    )
+    found = fit.summary()
+    kernel = found["amplitude"] ** 2 * kernels.Matern(found["lengthscale[0]"], nu=2.5)
     peer = GaussianProcessRegressor(kernel, alpha=fit.noise_var / rate, optimizer=None)
     means, sds = peer.fit(X[:, None], y - y.mean()).predict(GRID[:, None], return_std=True)
     mean, var = fit.predict(GRID)
-    np.testing.assert_allclose((mean - y.mean() - means) / sds, 0, atol=0.1)
+    np.testing.assert_allclose((mean - y.mean() - means) / sds, 0, atol=0.02)
     np.testing.assert_allclose(np.sqrt(var), sds, rtol=0.05)
 
 
@@ -120,7 +119,9 @@ def test_two_layers_fit_a_step_that_one_cannot():
         return np.sign(x - 3)
 
     y, grid = step(X) + 0.05 * NOISE, GRID[np.abs(GRID - 3) > 0.1]
-    assert error(Deep().fit(X, y), step, grid) < error(Single().fit(X, y), step, grid) / 2
+    fit = Deep().fit(X, y)
+    assert error(fit, step, grid) < error(Single().fit(X, y), step, grid) / 2
+    assert fit.summary()["layer 1 warp[0]"] > fit.summary()["lengthscale[0]"] / 10
 
 
 @both
@@ -236,10 +237,47 @@ def test_calibration_recovers_a_common_factor():
     np.testing.assert_allclose(factors, 3, rtol=0.2)
 
 
-def test_many_outliers_bring_a_warning():
-    y = Y + np.where(np.arange(60) % 3 == 0, 30 * NOISE[::-1], 0)
-    with pytest.warns(pb.PostBayesWarning, match="of the rows are flagged"):
-        Single(loss=GAMMA).fit(X, y)
+@pytest.mark.parametrize("shift", [3, -999])
+def test_a_third_of_the_rows_may_be_off_to_one_side_with_a_warning(shift):
+    with pytest.warns(pb.PostBayesWarning, match="33% of the rows are flagged"):
+        fit = Single(loss=pb.losses.GammaDivergence(0.3)).fit(
+            X, Y + shift * (np.arange(60) % 3 == 1)
+        )
+    assert error(fit) < 0.08
+
+
+def test_a_robust_loss_keeps_a_tall_peak():
+    def peak(x):
+        return np.exp(-((x - 3) ** 2) / 0.3)
+
+    fit = GWI(loss=GAMMA).fit(X, peak(X) + 0.01 * NOISE)
+    assert error(fit, peak) < 0.02
+    assert not len(fit.outliers)
+
+
+@both
+def test_pure_noise_leaves_doubt_about_the_mean(method):
+    assert (method().fit(X, NOISE).predict(GRID)[1] > 0.5 / 60).all()
+
+
+def test_the_mean_stays_sound_where_a_network_would_not():
+    fit = GWI().fit(np.append(9999, X[1:]), Y)
+    assert np.sqrt(fit.noise_var) == pytest.approx(0.1, rel=0.25)
+    assert fit.predict([50])[0] == pytest.approx(Y.mean())
+
+
+def test_leave_one_out_is_a_refit_without_the_row():
+    fit, weights = Single(num_inducing=60).fit(X, Y), np.linspace(1, 50, 60)
+    (layer,), rows = fit._belief.layers, fit._rows
+    kernel = np.exp(2 * layer.log_amplitudes[0]) * kernels.Matern(
+        np.exp(layer.kernel.log_lengthscales), nu=2.5
+    )
+    means, variances = leave_one_out(layer, rows, weights, np.array([0, 30]))
+    for place, row in enumerate([0, 30]):
+        peer = GaussianProcessRegressor(kernel, alpha=1 / np.delete(weights, row), optimizer=None)
+        peer.fit(np.delete(rows.X, row, 0), np.delete(rows.y, row))
+        (mean,), (sd,) = peer.predict(rows.X[[row]], return_std=True)
+        assert (means[place], variances[place]) == pytest.approx((mean, sd**2), rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -251,6 +289,7 @@ def test_many_outliers_bring_a_warning():
         (lambda: Deep(num_layers=0), "num_layers"),
         (lambda: Deep(num_inducing=10**5), "num_inducing"),
         (lambda: GWI(learning_rate=0), "learning_rate"),
+        (lambda: GWI(calibrate="no"), "True or False"),
         (lambda: GWI(hidden=50), "such as"),
         (lambda: GWI(hidden=[50, 10**6]), "hidden"),
         (lambda: Deep().fit(X[:4], Y[:4]), "4 observations"),

@@ -33,7 +33,7 @@ class Bands(NamedTuple):
 
     @property
     def prior_var(self) -> Any:
-        return jnp.exp(2 * self.layer.log_amplitudes[0])
+        return np.e ** (2 * self.layer.log_amplitudes[0])
 
     def variances(self, inputs: Any) -> jax.Array:
         own = self.layer.moments(inputs)[1][:, 0]

@@ -40,7 +40,8 @@ class DeepGP:
     ----------
     loss : NegLogLikelihood(), GammaDivergence(gamma) or BetaDivergence(beta)
         A row z noise sds from the fit has a weight of about exp(−γz²/2). So γ = 0.05 ignores
-        what lies beyond ten sds, and 0.2 what lies beyond five.
+        what lies beyond ten sds, and 0.2 what lies beyond five. If over a tenth of the rows may be
+        wrong, take 0.2 or more. A peak that only a few rows show may be taken for outliers.
     divergence : KL(), Renyi(alpha), or sums and multiples of them
     learning_rate : float
         λ, above 0. It is not the optimiser's step size.
@@ -51,7 +52,7 @@ class DeepGP:
         The last layer's inducing inputs, up to 2,000. An inner layer has 30 at most. A step's cost
         grows with the cube of this, and a function with more wiggles than this is smoothed over.
     num_steps : int
-        Steps of Adam. Look at ``fit.plot_objective()``, and raise it for many thousands of rows.
+        Steps of Adam. If twice as many end with a clearly lower ``fit.objective``, use those.
     batch_size : int
         The rows that a step sees.
     seed : int or JAX key

@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from postbayes.losses import BetaDivergence, GammaDivergence, NegLogLikelihood
+from postbayes.variational.functions.rows import in_blocks
 
 ClosedLoss = NegLogLikelihood | BetaDivergence | GammaDivergence
 
@@ -32,6 +34,14 @@ def expected_loss(loss: ClosedLoss, residuals: Any, variances: Any, noise_var: A
     if isinstance(loss, BetaDivergence):
         return -jnp.expm1(log_powered) / power + jnp.expm1(log_integral) / (1 + power)
     return -jnp.expm1(log_powered - power / (1 + power) * log_integral) / power
+
+
+def row_losses(loss: ClosedLoss, residuals: Any, variances: Any, noise_var: float) -> np.ndarray:
+    """`expected_loss` of NumPy arrays, by one compiled program for any number of rows."""
+    return in_blocks(lambda *own: _compiled(loss, *own, float(noise_var)), residuals, variances)
+
+
+_compiled = jax.jit(expected_loss)
 
 
 def log_heed(power: Any, residuals: Any, variances: Any, noise_var: Any) -> Any:

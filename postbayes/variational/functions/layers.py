@@ -100,16 +100,20 @@ class Layer(NamedTuple):
         return jnp.exp(self.log_amplitudes) * values
 
 
-def pass_rows(layers: Sequence[Layer], inputs: Any, noise: Any) -> tuple[jax.Array, jax.Array]:
-    """The last layer's mean and variance at each row, given one draw through the others.
+def warp(layers: Sequence[Layer], inputs: Any, noise: Any) -> jax.Array:
+    """One draw through inner layers. Each adds to its input, so a stack starts out as one GP.
 
-    An inner layer adds to its input, so a stack starts out as one GP. `noise` is standard Normal,
-    shaped (inner layers, rows or 1, inputs).
+    `noise` is standard Normal, shaped (layers, rows or 1, inputs).
     """
-    for layer, own in zip(layers[:-1], noise, strict=True):
+    for layer, own in zip(layers, noise, strict=True):
         means, variances = layer.moments(inputs)
         inputs = inputs + means + jnp.sqrt(variances) * own
-    means, variances = layers[-1].moments(inputs)
+    return inputs
+
+
+def pass_rows(layers: Sequence[Layer], inputs: Any, noise: Any) -> tuple[jax.Array, jax.Array]:
+    """The last layer's mean and variance at each row, given one draw through the others."""
+    means, variances = layers[-1].moments(warp(layers[:-1], inputs, noise))
     return means[:, 0], variances[:, 0]
 
 

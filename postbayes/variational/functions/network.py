@@ -52,11 +52,11 @@ class Settings(NamedTuple):
 
 
 class Trained(NamedTuple):
-    """`residuals` are those of the `scored` rows, each from the network that did not see it."""
+    """`means` are those at the `scored` rows, each from the network that did not see it."""
 
     networks: Networks
     scored: np.ndarray
-    residuals: np.ndarray
+    means: np.ndarray
     trace: np.ndarray
 
 
@@ -78,12 +78,12 @@ def train(
     for layers, values in descend(
         _objective, start, settings, (*arrays, weights), step_size=STEP_SIZE, **options
     ):
-        losses, residuals = in_blocks(
+        losses, means = in_blocks(
             lambda *block, layers=layers: _held_out(layers, settings, *block),
             *(array[scored] for array in arrays),
         )
         if not best or losses.sum() < best[0]:
-            best = [losses.sum(), layers, residuals]
+            best = [losses.sum(), layers, means]
         trace.append(values)
     networks = Networks(settings.scales, jax.device_get(best[1]))
     return Trained(networks, scored, best[2], np.concatenate(trace))
@@ -118,5 +118,5 @@ def _objective(layers: Any, settings: Settings, batch: Any, _: jax.Array, phase:
 
 @jax.jit
 def _held_out(layers: Any, settings: Settings, X: Any, y: Any, variances: Any, folds: Any) -> Any:
-    residuals = y - Networks(settings.scales, layers)(X)[jnp.arange(len(y)), folds]
-    return expected_loss(settings.loss, residuals, variances, settings.noise_var), residuals
+    means = Networks(settings.scales, layers)(X)[jnp.arange(len(y)), folds]
+    return expected_loss(settings.loss, y - means, variances, settings.noise_var), means

@@ -16,9 +16,11 @@ from postbayes.inputs import check_count, check_result_size, in_float64, seed_wo
 from postbayes.plot.objective import plot_objective
 from postbayes.plot.regression import plot_curve, plot_predicted
 from postbayes.variational.functions.expectations import log_heed, power_of
+from postbayes.variational.functions.layers import Layer
 from postbayes.variational.functions.rows import Rows, in_blocks
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.figure import Figure
 
 MAX_JOINT_POINTS = 2000
@@ -35,6 +37,9 @@ class Belief(Protocol):
 
     def draws(self, inputs: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
         """Joint draws, shaped (count, rows)."""
+
+    def describe(self) -> tuple[list[Layer], dict[str, float]]:
+        """Its GP layers, and any other numbers for a summary."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -125,8 +130,29 @@ class FunctionFit:
             draws += np.sqrt(self._noise_var) * rng.normal(size=draws.shape)
         return self._rows.units.center + self._rows.units.spread * draws
 
+    def summary(self) -> pd.Series:
+        """The hyperparameters, in the data's units, with dates as days.
+
+        An inner layer's ``warp`` is the prior sd of what it adds to an input. Where that is tiny
+        beside the input's lengthscale, the layer is not in use. `GaussianWassersteinInference`
+        adds the ``network's share`` of the mean among the data.
+        """
+        import pandas as pd
+
+        ((*inner, last), others), rows = self._belief.describe(), self._rows
+        logs = {f"layer {1 + at} warp": own.log_amplitudes for at, own in enumerate(inner)}
+        logs["lengthscale"] = last.kernel.log_lengthscales
+        names = rows.design.names or range(rows.X.shape[1])
+        values = {
+            f"{kind}[{name}]": value
+            for kind, own in logs.items()
+            for name, value in zip(names, np.exp(own) * rows.input_units.spread, strict=True)
+        }
+        values["amplitude"] = np.exp(last.log_amplitudes[0]) * rows.units.spread
+        return pd.Series(values | {"noise sd": np.sqrt(self.noise_var)} | others, name="value")
+
     def plot(self) -> Figure:
-        """With one input, the data and their outliers over the fitted curve and its 95% band.
+        """With one input, the data and their outliers over the fitted curve and a 95% band for f.
 
         With several, each observation against its fitted value.
         """
@@ -142,7 +168,7 @@ class FunctionFit:
         return plot_curve(x, y, is_outlier, places, *self._predict(grid, False), names)
 
     def plot_objective(self) -> Figure:
-        """The objective over the steps. It should have levelled off by the end."""
+        """The objective over the steps. The step size falls to 0 over their second half."""
         return plot_objective(self.objective)
 
     def __repr__(self) -> str:

@@ -27,11 +27,15 @@ class Units(NamedTuple):
     spread: Any
 
     @classmethod
-    def of(cls, values: np.ndarray, tail: float, reach: float) -> Units:
-        """The mean and sd of what lies within `reach` times the range that cuts off two tails."""
-        low, high = np.quantile(values, [tail, 1 - tail])
-        if low < high:
-            values = values[np.abs(values - (low + high) / 2) <= (reach + 0.5) * (high - low)]
+    def of(cls, values: np.ndarray, share: float, reach: float) -> Units:
+        """The mean and sd within `reach` times the distance from the median that holds `share`."""
+        distances = np.abs(values - np.median(values))
+        # Where most values are tied, the others set the distance.
+        others = (
+            distances if np.quantile(distances, share, method="lower") else distances[distances > 0]
+        )
+        if len(others):
+            values = values[distances / reach <= np.quantile(others, share, method="lower")]
         size = np.abs(values).max() or 1.0
         return cls(size * np.mean(values / size), size * (np.std(values / size) or 1.0))
 
@@ -64,8 +68,8 @@ class Rows:
             raise ValueError(f"`y` has {len(kept)} observations, and this fit needs {MIN_ROWS}.")
         # In a fixed order, so that the result does not depend on that of the rows.
         kept = kept[np.lexsort([values[kept], *inputs[kept].T[::-1]])]
-        input_units = Units(*np.transpose([Units.of(own, 0.05, 10) for own in inputs[kept].T]))
-        units = Units.of(values[kept], 0.25 * is_robust, 3)
+        input_units = Units(*np.transpose([Units.of(own, 0.9, 20) for own in inputs[kept].T]))
+        units = Units.of(values[kept], 0.5 if is_robust else 1, 20)
         rounding = np.sqrt(rounding_variance(values)) / units.spread
         return cls(
             input_units.apply(inputs[kept], FARTHEST_INPUT),

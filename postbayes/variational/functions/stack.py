@@ -14,8 +14,9 @@ from postbayes.divergences.gaussian import Gaussian
 from postbayes.divergences.laws import GaussianLaw
 from postbayes.divergences.pair import Pair
 from postbayes.inputs import as_key, draw_keys
-from postbayes.variational.functions.expectations import ClosedLoss, expected_loss, power_of
+from postbayes.variational.functions.expectations import ClosedLoss, expected_loss
 from postbayes.variational.functions.layers import Layer, draw_function, pass_rows
+from postbayes.variational.functions.polish import polish
 from postbayes.variational.functions.rows import Rows
 from postbayes.variational.functions.start import first_layers
 from postbayes.variational.functions.training import descend
@@ -44,6 +45,9 @@ class Stack(NamedTuple):
     def draws(self, inputs: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
         return np.array(_draws(self.layers, inputs, draw_keys(rng, count)))
 
+    def describe(self) -> tuple[list[Layer], dict[str, float]]:
+        return self.layers, {}
+
 
 @jax.jit
 def _components(stack: Stack, inputs: Any) -> tuple[jax.Array, jax.Array]:
@@ -63,16 +67,23 @@ def fit_stack(
     **options: Any,
 ) -> tuple[Stack, float, np.ndarray]:
     """The belief, the noise variance and the objective's trace. `options` go to `descend`."""
-    rng, is_robust = options["rng"], power_of(settings.loss) > 0
-    layers, noise_var = first_layers(rows, num_layers, num_inducing, is_robust, rng)
+    rng = options["rng"]
+    layers, noise_var = first_layers(rows, settings.loss, num_layers, num_inducing, rng)
     start, trace = (layers, np.log(noise_var)), []
     for fitted, values in descend(
         _objective, start, settings, (rows.X, rows.y), step_size=STEP_SIZE, **options
     ):
         layers, log_noise = jax.device_get(fitted)
         trace.append(values)
-    noise = _passes(num_layers - 1, rows.X.shape[1], rng)
-    return Stack(layers, noise), np.exp(log_noise) + settings.least_noise, np.concatenate(trace)
+    noise_var = float(np.exp(log_noise) + settings.least_noise)
+    layers[-1] = polish(
+        layers, rows, settings.loss, noise_var, settings.divergence / settings.learning_rate, rng
+    )
+    return (
+        Stack(layers, _passes(num_layers - 1, rows.X.shape[1], rng)),
+        noise_var,
+        np.concatenate(trace),
+    )
 
 
 def _passes(num_inner: int, width: int, rng: np.random.Generator) -> np.ndarray:
@@ -91,7 +102,13 @@ def _objective(params: Any, settings: Settings, batch: Any, key: jax.Array, _: A
     misfit = settings.learning_rate * shares @ losses
     distance = sum(_from_prior(settings.divergence, layer.belief) for layer in layers)
     value = misfit + distance + sum(_leash(layer.kernel.log_lengthscales) for layer in layers)
+    value += _floor(layers[-1].log_amplitudes[0], settings.learning_rate * shares.sum())
     return value, value
+
+
+def _floor(log_amplitude: jax.Array, count: jax.Array) -> jax.Array:
+    """With no signal the amplitude would vanish, and with it the doubt about the mean of y."""
+    return 8 * jnp.minimum(log_amplitude - jnp.minimum(jnp.log(4 / count) / 2, 0), 0) ** 2
 
 
 def _leash(log_lengthscales: jax.Array) -> jax.Array:

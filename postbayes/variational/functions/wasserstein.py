@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from postbayes import progress
@@ -20,17 +18,29 @@ from postbayes.variational.functions import bands, network, stack
 from postbayes.variational.functions.bands import Bands
 from postbayes.variational.functions.expectations import (
     ClosedLoss,
-    expected_loss,
     log_heed,
     power_of,
+    row_losses,
 )
-from postbayes.variational.functions.network import Networks
+from postbayes.variational.functions.layers import Layer
+from postbayes.variational.functions.measure import Measure, blend
 from postbayes.variational.functions.options import check_options, check_step_size
+from postbayes.variational.functions.polish import leave_one_out
 from postbayes.variational.functions.result import FunctionFit, finished
 from postbayes.variational.functions.rows import Rows, in_blocks
 
 MAX_WIDTH, MAX_DEPTH = 1024, 8
 PRIOR_STEPS = 1000
+WEIGHTS = np.linspace(1, 0, 11)
+
+
+class SparseGP(NamedTuple):
+    """The fit that gives the prior's kernel, with the variance of f and the weight at each row."""
+
+    layer: Layer
+    noise_var: float
+    variances: np.ndarray
+    weights: np.ndarray
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -43,9 +53,10 @@ class GaussianWassersteinInference:
 
     which is finite where KL would not be. But W₂ asks for no smoothness and would let r collapse,
     so the family does that work. k is the Matérn-5/2 kernel of a sparse GP fitted under the same
-    loss, and r lies between that GP's covariance and k. m is the average of five ReLU networks.
-    Each is trained on four fifths of the rows, with a light penalty on its weights, and they stop
-    where the fifths left out are best predicted.
+    loss, and r lies between that GP's covariance and k. Five ReLU networks are each trained on four
+    fifths of the rows, with a light penalty on their weights. m is their average, blended with the
+    GP's mean, to which it returns far from the data. The rows left out choose the blend, which
+    ``fit.summary()`` reports, and when the training stops.
 
     Parameters
     ----------
@@ -94,7 +105,12 @@ class GaussianWassersteinInference:
 
     def __post_init__(self) -> None:
         check_options(self)
-        if np.ndim(self.hidden) != 1 or not 1 <= len(self.hidden) <= MAX_DEPTH:
+        if not isinstance(self.calibrate, bool | np.bool_):
+            raise ValueError(f"`calibrate` must be True or False; got {self.calibrate!r}.")
+        if (
+            not isinstance(self.hidden, Sequence | np.ndarray)
+            or not 1 <= len(self.hidden) <= MAX_DEPTH
+        ):
             raise ValueError(
                 f"`hidden` must be 1 to {MAX_DEPTH} widths, such as (50, 50); got {self.hidden!r}."
             )
@@ -112,81 +128,58 @@ class GaussianWassersteinInference:
 
     def _fitted(self, rows: Rows) -> tuple[Measure, float, np.ndarray]:
         rng, rate = np.random.default_rng(seed_words(self.seed)), float(self.learning_rate)
-        shared = {"batch_size": self.batch_size, "rng": rng}
+        gp = self._prior(rows, rng)
+        scales, noise_var = np.exp(-gp.layer.kernel.log_lengthscales), gp.noise_var
+        trained = network.train(
+            rows,
+            gp.variances,
+            gp.weights,
+            self.hidden,
+            network.Settings(self.loss, rate, noise_var, scales, len(rows.y)),
+            num_steps=self.num_steps,
+            batch_size=self.batch_size,
+            rng=rng,
+            stage="Fitting the mean",
+        )
+        belief, held_out, variances = self._blended(rows, gp, trained)
+        residuals = rows.y - in_blocks(belief.components, rows.X)[0][:, 0]
+        prior_var = belief.bands.prior_var
+
+        def misfit(share: float) -> float:
+            widened = gp.variances + share * (prior_var - gp.variances)
+            return rate * row_losses(self.loss, residuals, widened, noise_var).sum()
+
+        (share, distance), factor = bands.best_share(gp.layer, rows.X, misfit, rng), 1.0
+        if self.calibrate:
+            variances += share * (prior_var - variances)
+            factor, on_noise = bands.calibrate(self.loss, held_out, variances, prior_var, noise_var)
+            noise_var = max(on_noise * noise_var, rows.least_noise)
+        belief = belief._replace(bands=Bands(gp.layer, share, factor))
+        return belief, noise_var, trained.trace + distance
+
+    def _prior(self, rows: Rows, rng: np.random.Generator) -> SparseGP:
         single, noise_var, _ = stack.fit_stack(
             rows,
             stack.Settings(self.loss, KL(), 1.0, rows.least_noise),
             1,
             self.num_inducing,
             num_steps=PRIOR_STEPS,
+            batch_size=self.batch_size,
+            rng=rng,
             stage="Fitting the prior",
-            **shared,
         )
-        (layer,) = single.layers
-        smooth, floor = (part[:, 0] for part in in_blocks(single.components, rows.X))
-        heed = np.exp(log_heed(float(power_of(self.loss)), rows.y - smooth, floor, noise_var))
-        prior_var = float(np.exp(2 * layer.log_amplitudes[0]))
-        scales = np.exp(-layer.kernel.log_lengthscales)
-        trained = network.train(
-            rows,
-            floor,
-            heed,
-            self.hidden,
-            network.Settings(self.loss, rate, noise_var, scales, len(rows.y)),
-            num_steps=self.num_steps,
-            stage="Fitting the mean",
-            **shared,
-        )
-        residuals = rows.y - in_blocks(partial(_means, trained.networks), rows.X)
+        means, variances = (part[:, 0] for part in in_blocks(single.components, rows.X))
+        logs = log_heed(float(power_of(self.loss)), rows.y - means, variances, noise_var)
+        return SparseGP(single.layers[0], noise_var, variances, np.exp(logs))
 
-        def misfit(share: float) -> float:
-            variances = floor + share * (prior_var - floor)
-            losses = in_blocks(partial(_losses, self.loss, noise_var), residuals, variances)
-            return rate * losses.sum()
-
-        share, distance = bands.best_share(layer, rows.X, misfit, rng)
-        factor = 1.0
-        if self.calibrate:
-            own = floor[trained.scored]
-            # Without its own row, a row's variance is larger by the GP's leave-one-out formula.
-            own = np.minimum(
-                own / np.maximum(1 - heed[trained.scored] * own / noise_var, 0.05), prior_var
-            )
-            own += share * (prior_var - own)
-            factor, noise_factor = bands.calibrate(
-                self.loss, trained.residuals, own, prior_var, noise_var
-            )
-            noise_var = max(noise_factor * noise_var, rows.least_noise)
-        belief = Measure(trained.networks, Bands(layer, share, factor))
-        return belief, noise_var, trained.trace + distance
-
-
-class Measure(NamedTuple):
-    """GP(m, r)."""
-
-    networks: Networks
-    bands: Bands
-
-    def components(self, inputs: Any) -> tuple[jax.Array, jax.Array]:
-        return _components(self, inputs)
-
-    def draws(self, inputs: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-        means, variances = in_blocks(self.components, inputs)
-        gram = np.asarray(bands.grams(self.bands, inputs)[0])
-        root = np.linalg.cholesky(gram) * np.sqrt(variances / np.diag(gram)[:, None])
-        return means.T + rng.normal(size=(count, len(inputs))) @ root.T
-
-
-@jax.jit
-def _means(networks: Networks, inputs: Any) -> jax.Array:
-    return jnp.mean(networks(inputs), 1)
-
-
-@jax.jit
-def _components(measure: Measure, inputs: Any) -> tuple[jax.Array, jax.Array]:
-    return _means(measure.networks, inputs)[:, None], measure.bands.variances(inputs)[:, None]
-
-
-@jax.jit
-def _losses(loss: ClosedLoss, noise_var: Any, residuals: Any, variances: Any) -> jax.Array:
-    return expected_loss(loss, residuals, variances, noise_var)
+    def _blended(
+        self, rows: Rows, gp: SparseGP, trained: network.Trained
+    ) -> tuple[Measure, np.ndarray, np.ndarray]:
+        """The best blend, with its residual and the GP's variance at each row left out."""
+        # The GP was fitted at λ = 1. This is the share of a mean that W₂² leaves at our λ.
+        kept = 1 / (1 + 2 * gp.noise_var / (float(self.learning_rate) * len(rows.y)))
+        means, variances = leave_one_out(gp.layer, rows, gp.weights / gp.noise_var, trained.scored)
+        beliefs = [Measure(trained.networks, weight, kept, Bands(gp.layer)) for weight in WEIGHTS]
+        gaps = [rows.y[trained.scored] - blend(b, trained.means, means, variances) for b in beliefs]
+        best = np.argmin([row_losses(self.loss, own, 0 * own, gp.noise_var).sum() for own in gaps])
+        return beliefs[best], gaps[best], variances
