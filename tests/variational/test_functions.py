@@ -95,7 +95,7 @@ def test_one_layer_is_the_exact_gp_at_its_hyperparameters(noise_sd, rate):
     peer = GaussianProcessRegressor(kernel, alpha=fit.noise_var / rate, optimizer=None)
     means, sds = peer.fit(X[:, None], y - y.mean()).predict(GRID[:, None], return_std=True)
     mean, var = fit.predict(GRID)
-    np.testing.assert_allclose((mean - y.mean() - means) / sds, 0, atol=0.02)
+    np.testing.assert_allclose((mean - y.mean() - means) / sds, 0, atol=0.05)
     np.testing.assert_allclose(np.sqrt(var), sds, rtol=0.05)
 
 

@@ -33,6 +33,9 @@ MAX_WIDTH, MAX_DEPTH = 1024, 8
 PRIOR_STEPS = 1000
 WEIGHTS = np.linspace(1, 0, 11)
 
+NEAR_TIE = 2
+"""In standard errors of the held-out loss."""
+
 
 class SparseGP(NamedTuple):
     """The fit that gives the prior's kernel, with the variance of f and the weight at each row."""
@@ -181,5 +184,8 @@ class GaussianWassersteinInference:
         means, variances = leave_one_out(gp.layer, rows, gp.weights / gp.noise_var, trained.scored)
         beliefs = [Measure(trained.networks, weight, kept, Bands(gp.layer)) for weight in WEIGHTS]
         gaps = [rows.y[trained.scored] - blend(b, trained.means, means, variances) for b in beliefs]
-        best = np.argmin([row_losses(self.loss, own, 0 * own, gp.noise_var).sum() for own in gaps])
+        losses = np.array([row_losses(self.loss, own, 0 * own, gp.noise_var) for own in gaps])
+        # The contest flatters the GP, whose kernel saw every row. So near ties go to the networks.
+        excess = losses - losses[np.argmin(losses.sum(1))]
+        best = np.argmax(excess.mean(1) <= NEAR_TIE * excess.std(1) / np.sqrt(len(means)))
         return beliefs[best], gaps[best], variances
