@@ -29,6 +29,7 @@ COLORS: Mapping[str, str] = MappingProxyType(
         "renyi": "#9D4E89",
         "chi_squared": "#14004E",
         "total_variation": "#764E3B",
+        "wasserstein": "#3B2727",
     }
 )
 
