@@ -29,6 +29,7 @@ parts:
     chapters:
       - file: book/future/15_wrong_priors
       - file: book/future/16_the_regulariser
+      - file: book/future/17_beliefs_about_functions
   - caption: Reference
     chapters:
       - file: book/reference/your_own_model
