@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from postbayes import whitening
 from postbayes.compilation import Program
 from postbayes.diagnostics.rows import summarize_rows, thin
 from postbayes.gibbs.scoring import Scoring
@@ -18,7 +19,6 @@ from postbayes.model import modes
 from postbayes.model.modes import Candidate
 from postbayes.model.newton import Minimum
 from postbayes.model.target import Losses, Rates, Target
-from postbayes.samplers import whitening
 from postbayes.samplers.base import Draws, Start
 
 Pilot = Callable[[Program, Start], Draws]

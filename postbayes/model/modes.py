@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,9 @@ MANY_PARAMETERS = 30
 
 MAX_PARAMETERS = 300
 """Beyond this, a search costs more than the sampling."""
+
+FEW_PARAMETERS, MAX_HESSIAN_VALUES = 40, 5e6
+"""With more than a few parameters, a search is made only if a Hessian's arrays are this small."""
 
 MIN_HEED = 0.5
 """A point that heeds under half of the data is a collapsed scale or the prior's plateau."""
@@ -146,6 +149,27 @@ def search(
             if not minimum.is_mode:
                 break
     return found
+
+
+def cheap_search(
+    target: Target, losses: Losses, rates: Rates, rng: np.random.Generator, more: Iterable[Any] = ()
+) -> list[Minimum]:
+    """Modes at which to start another method, if they come cheaply. `more` are further starts.
+
+    Under a loss with corners, it gives the point next to one at which Newton's method stopped.
+    """
+    size = target.layout.size
+    if not is_searchable(target):
+        return []
+    if size > FEW_PARAMETERS and size * target.energy(losses, rates).width > MAX_HESSIAN_VALUES:
+        return []
+    starts = [fit.point for fit in ordinary_fits(target, rng, losses)]
+    check_integrals(target, losses, starts)
+    found = [each.minimum for each in search(target, losses, rates, [*starts, *more])]
+    if found and found[0].is_mode:
+        return [each for each in found if each.is_mode]
+    # In a hierarchy, a descent that finds no mode has run down the funnel.
+    return found if found and not target.has_local_effects else []
 
 
 def distance(minimum: Minimum, point: np.ndarray) -> float:

@@ -19,6 +19,7 @@ from postbayes.model.bound import BoundModel, Evaluation, Run
 from postbayes.model.indexing import check_indices
 from postbayes.model.inspection import gaps_in_covariates
 from postbayes.model.target import Target
+from postbayes.tables import read_array
 
 MAX_DERIVED_VALUES = 2**25
 """A deterministic site with more numbers than this over all draws is left to `predict`."""
@@ -33,6 +34,27 @@ def constrain(target: Target, points: np.ndarray) -> dict[str, np.ndarray]:
         return [jnp.asarray(at.trace[name]["value"]) for name in names]
 
     return dict(zip(names, target.program(values).map(points), strict=True))
+
+
+def unconstrain(target: Target, name: str, draws: Any) -> np.ndarray:
+    """The points, shaped (draws, d), for a user's dict of each latent site's draws."""
+    sites = list(target.layout.latents)
+    if not isinstance(draws, Mapping) or set(sites) - set(draws):
+        raise ValueError(f"`{name}` must be a dict with the draws of each of {sites}.")
+    values = {site: read_array(f"{name}[{site!r}]", draws[site], gaps=False) for site in sites}
+    examples, count = constrain(target, target.start.point[None]), len(values[sites[0]])
+    for site, own in values.items():
+        if own.shape != (shape := (count, *examples[site].shape[1:])):
+            raise ValueError(f"`{name}[{site!r}]` must have shape {shape}; got {own.shape}.")
+
+    def point(run: Run, draw: Mapping[str, jax.Array]) -> jax.Array:
+        trace = run(lambda site: latents.this_step(site, draw[site["name"]]))
+        return latents.flatten({n: latents.to_support(trace[n]).inv(draw[n]) for n in sites})
+
+    program = target.bound.program(point, {site: own[0] for site, own in values.items()})
+    if not np.isfinite(points := program.map(values)).all():
+        raise ValueError(f"Some values in `{name}` lie outside their priors' ranges.")
+    return points
 
 
 def prior_draw(run: Run, shapes: latents.Shapes, key: jax.Array) -> jax.Array:

@@ -12,11 +12,10 @@ import numpy as np
 from numpyro.infer.hmc import hmc
 from numpyro.infer.hmc_util import dual_averaging
 
-from postbayes import progress
+from postbayes import progress, whitening
 from postbayes.compilation import Program
 from postbayes.inputs import as_key, check_count, check_positive
 from postbayes.model.target import Losses, Rates, Target
-from postbayes.samplers import whitening
 from postbayes.samplers.base import CHUNK, Draws, RunSize, Sampler, Start, run_in_chunks
 
 FIRST_WINDOW = 12

@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from postbayes import progress
+from postbayes import progress, whitening
 from postbayes.compilation import Program
 from postbayes.inputs import as_key, check_count
 from postbayes.model.target import Losses, Rates, Target
-from postbayes.samplers import whitening
 from postbayes.samplers.base import CHUNK, Draws, RunSize, Sampler, Start, run_in_chunks
 
 STEP = 2.38

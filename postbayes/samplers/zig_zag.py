@@ -11,12 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from postbayes import progress
+from postbayes import progress, whitening
 from postbayes.compilation import Program
 from postbayes.inputs import as_key, check_positive
 from postbayes.model.freezing import simulated_sites
 from postbayes.model.target import Losses, Rates, Target
-from postbayes.samplers import whitening
 from postbayes.samplers.base import CHUNK, Draws, RunSize, Sampler, Start, run_in_chunks
 
 FIRST_BOUND = 5.0

@@ -21,7 +21,7 @@ from postbayes.divergences import gaussian
 from postbayes.divergences.gaussian import Gaussian
 from postbayes.divergences.laws import paired_noise
 from postbayes.model import latents
-from postbayes.variational.prior import Prior
+from postbayes.model.prior import Prior
 
 NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(12)
 """They reach 5.5 sds. For α > 1 the true integral is often infinite, but only from further out."""

@@ -14,9 +14,9 @@ from jax.scipy.special import logsumexp
 from postbayes.divergences import KL, Divergence, Renyi, gaussian
 from postbayes.divergences.laws import NOT_INDEPENDENT, GaussianLaw
 from postbayes.divergences.pair import Generator, Pair, pooled_term
+from postbayes.model.prior import Prior
 from postbayes.variational import affinity
 from postbayes.variational.guides import GuideLaw
-from postbayes.variational.prior import Prior
 
 NUM_DRAWS = 32
 """Of the belief and the prior, a step, for a divergence that must be estimated."""

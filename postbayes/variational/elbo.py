@@ -19,9 +19,9 @@ from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model import latents, sites
 from postbayes.model.bound import Run, Trace
 from postbayes.model.handler import generalize
+from postbayes.model.prior import Prior
 from postbayes.variational.comparison import NUM_DRAWS, BeliefPair
 from postbayes.variational.guides import GuideLaw
-from postbayes.variational.prior import Prior
 
 
 class GeneralizedELBO(ELBO):

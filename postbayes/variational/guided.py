@@ -20,10 +20,10 @@ from postbayes.compilation import Program
 from postbayes.inputs import as_key, draw_keys
 from postbayes.model import latents
 from postbayes.model.bound import BoundModel, Run
+from postbayes.model.prior import Prior
 from postbayes.model.target import Target
 from postbayes.variational.families import Draws
 from postbayes.variational.guides import GuideLaw, is_point, log_density_of
-from postbayes.variational.prior import Prior
 
 MAX_STEERED = 32
 """With more parameters, only the information's diagonal is used."""

@@ -17,10 +17,9 @@ from postbayes.distributions.intractable import unwrapped
 from postbayes.divergences.gaussian import Gaussian
 from postbayes.divergences.laws import Law, NumPyroLaw
 from postbayes.losses.rows import multiply
-from postbayes.model import latents
+from postbayes.model import latents, structure
 from postbayes.model.bound import Run, Trace
-from postbayes.variational import structure
-from postbayes.variational.prior import Prior
+from postbayes.model.prior import Prior
 
 
 @dataclass(frozen=True)

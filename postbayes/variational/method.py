@@ -24,12 +24,12 @@ from postbayes.learning_rates.base import check_fixed_rates
 from postbayes.losses.base import LossLike
 from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model import sites
+from postbayes.model.batches import Batches, read_row_args
 from postbayes.model.freezing import frozen_losses, site_losses, site_rates
 from postbayes.model.predictive import constrain
 from postbayes.model.target import Target
 from postbayes.posterior import Source, reported_loss
 from postbayes.variational import checks, schedule
-from postbayes.variational.batches import Batches
 from postbayes.variational.result import VariationalPosterior
 from postbayes.variational.setup import STEP_SIZE, Setup
 
@@ -136,15 +136,10 @@ class GVI:
             check_count("num_steps", self.num_steps, 1, MAX_STEPS)
         if self.step_size != "auto":
             check_positive("step_size", self.step_size)
-        if self.batch_size is not None:
-            check_count("batch_size", self.batch_size, 1)
-        names = (self.row_args,) if isinstance(self.row_args, str) else self.row_args
-        if not (isinstance(names, Sequence) and all(isinstance(name, str) for name in names)):
-            raise ValueError(f'`row_args` must be names, such as ("x", "y"); got {names!r}.')
         check_count("num_particles", self.num_particles, 1)
         check_count("num_samples", self.num_samples, 4)
         seed_words(self.seed)
-        object.__setattr__(self, "row_args", tuple(names))
+        object.__setattr__(self, "row_args", read_row_args(self.batch_size, self.row_args))
         for option in ("loss", "learning_rate"):
             if isinstance(value := getattr(self, option), Mapping):
                 object.__setattr__(self, option, dict(value))  # Safe from later edits.

@@ -13,14 +13,14 @@ from postbayes.compilation import Program
 from postbayes.divergences import Divergence, Wasserstein
 from postbayes.inputs import as_key
 from postbayes.losses.simulation import EstimatedLoss
+from postbayes.model.batches import Batches, step_inputs
 from postbayes.model.bound import evaluate
 from postbayes.model.handler import tempered
+from postbayes.model.prior import Prior
 from postbayes.model.target import Losses, Rates, Target
 from postbayes.variational.affinity import is_nearly_exact
-from postbayes.variational.batches import Batches
 from postbayes.variational.comparison import NUM_DRAWS, BeliefPair
 from postbayes.variational.families import Family
-from postbayes.variational.prior import Prior
 
 KEY = np.zeros(2, np.uint32)
 
@@ -74,16 +74,9 @@ class Objective:
             return float(np.nan_to_num(abs(coarse.mean() - fine) - coarse.std() / 2, nan=np.inf))
 
     def _fixed(self) -> Any:
-        data, present = self.target.bound.data, self.target._present
-        by_site = {name: (loss, present.get(name)) for name, loss in self.losses.items()}
-        rates = dict(self.rates)
-        if self.batches:
-            data, by_site = self.batches.shuffled(data, by_site)
-            rates |= {
-                n: rates[n] * self.batches.count / self.batches.size for n in self.batches.sites
-            }
-        settings = by_site, rates, self.divergence
-        return data, jax.tree.map(lambda leaf: np.asarray(leaf, float), settings)
+        data, by_site, rates = step_inputs(self.target, self.losses, self.rates, self.batches)
+        divergence = jax.tree.map(lambda leaf: np.asarray(leaf, float), self.divergence)
+        return data, (by_site, rates, divergence)
 
     def _value(self, fixed: Any, move: Any, frame: Any, key: Any, pair: Any) -> jax.Array:
         data, (by_site, rates, divergence) = fixed

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from postbayes.diagnostics.rows import flag_outliers, summarize_rows
-from postbayes.inputs import in_float64
+from postbayes.deferred import DeferredPosterior
 from postbayes.plot.objective import plot_objective
-from postbayes.posterior import Posterior, describe_rows, read_only
+from postbayes.posterior import read_only
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MAX_EAGER = 100_000
-"""Rows times parameters."""
-
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class VariationalPosterior(Posterior):
+class VariationalPosterior(DeferredPosterior):
     """A `Posterior` of independent draws from a fitted guide. `GVI` makes one.
 
     Its `modes` is None. If the rows times the parameters exceed 100,000, `weights` and `outliers`
@@ -50,38 +46,18 @@ class VariationalPosterior(Posterior):
     (True, 2.0)
     """
 
-    weights: Any = field(init=False)
-    outliers: Any = field(init=False)
     divergence: Any
     objective: np.ndarray
     converged: bool
     params: dict[str, Any]
 
     def __post_init__(self) -> None:
-        read_only((self.samples, self.objective, self.params))
-        if self._source.target.num_rows * self._source.target.layout.size <= MAX_EAGER:
-            self._judge_rows()
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("weights", "outliers"):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        self._judge_rows()
-        return vars(self)[name]
+        read_only((self.objective, self.params))
+        super().__post_init__()
 
     def plot_objective(self) -> Figure:
         """Draw the objective against the step, smoothed, to show whether it has levelled off."""
         return plot_objective(self.objective)
-
-    @in_float64
-    def _judge_rows(self) -> None:
-        _, target, losses, _, points, _, seed = self._source
-        rows = summarize_rows(target, losses, points)
-        flags = flag_outliers(target, losses, points, rows, np.random.default_rng(seed + 1))
-        weights, outliers = read_only(describe_rows(target, losses, rows, flags))
-        vars(self).update(weights=weights, outliers=outliers)
-
-    def _listed_outliers(self) -> Any:
-        return vars(self).get("outliers")
 
     def _extent(self) -> str:
         return f"{super()._extent()} under {self.divergence!r}"

@@ -11,9 +11,10 @@ import numpy as np
 from postbayes.compilation import Program
 from postbayes.divergences import KL, Divergence
 from postbayes.inputs import draw_keys
+from postbayes.model.batches import Batches, pilot
+from postbayes.model.modes import cheap_search
 from postbayes.model.target import Losses, Rates, Target
 from postbayes.variational import checks, curvature, start
-from postbayes.variational.batches import PILOT_ROWS, Batches
 from postbayes.variational.descent import Descent
 from postbayes.variational.families import Gaussians
 from postbayes.variational.guided import Guided
@@ -47,7 +48,7 @@ class Setup:
     ) -> tuple[Objective, Descent]:
         target, batches = self.target, self.batches
         is_ours_to_start = isinstance(guide, str) or start.is_guide_class(guide)
-        mode = start.best_mode(*self._pilot, rng) if is_ours_to_start else None
+        mode = next(iter(cheap_search(*self._pilot, rng)), None) if is_ours_to_start else None
         family, frames = self._family(guide, mode, rng)
         objective = Objective(
             target, family, self.losses, self.rates, divergence, batches, num_particles
@@ -113,10 +114,7 @@ class Setup:
 
     @cached_property
     def _pilot(self) -> tuple[Target, Losses, Rates]:
-        if (batches := self.batches) is None or batches.count <= PILOT_ROWS:
-            return self.target, self.losses, self.rates
-        scaled = {name: self.rates[name] * batches.count / PILOT_ROWS for name in batches.sites}
-        return *batches.pilot(self.target, self.losses), self.rates | scaled
+        return pilot(self.target, self.losses, self.rates, self.batches)
 
 
 def _restart(descent: Descent, frame: Any) -> None:

@@ -11,41 +11,19 @@ from numpyro.infer import init_to_value
 from numpyro.infer.autoguide import AutoGuide
 
 from postbayes.losses.likelihood import NegLogLikelihood
-from postbayes.model import modes
 from postbayes.model.handler import generalize
 from postbayes.model.newton import Minimum
 from postbayes.model.predictive import constrain
-from postbayes.model.target import Losses, Rates, Target
+from postbayes.model.target import Target
 from postbayes.variational.curvature import cholesky_of
 from postbayes.variational.descent import Descent
 from postbayes.variational.families import GaussianFrame, Gaussians
-
-FEW_PARAMETERS, MAX_HESSIAN_VALUES = 40, 5e6
-"""With more than a few parameters, a search is made only if a Hessian's arrays are this small."""
 
 JITTER, NARROW = 0.1, 0.01
 """In prior widths, with no mode to start from. The jitter parts a network's hidden units."""
 
 SHRINKINGS = 1, 0.1, 1e-2, 1e-3, 1e-4, 1e-6
 """Under a vague prior, even that jitter and width can overflow the likelihood."""
-
-
-def best_mode(
-    target: Target, losses: Losses, rates: Rates, rng: np.random.Generator
-) -> Minimum | None:
-    """Or, under a loss with corners, the point next to it at which Newton's method stopped."""
-    size = target.layout.size
-    if not modes.is_searchable(target):
-        return None
-    if size > FEW_PARAMETERS and size * target.energy(losses, rates).width > MAX_HESSIAN_VALUES:
-        return None
-    starts = [fit.point for fit in modes.ordinary_fits(target, rng, losses)]
-    modes.check_integrals(target, losses, starts)
-    found = modes.search(target, losses, rates, starts)
-    if found and found[0].minimum.is_mode:
-        return found[0].minimum
-    # In a hierarchy, a descent that finds no mode has run down the funnel.
-    return found[0].minimum if found and not target.has_local_effects else None
 
 
 def gaussian_starts(

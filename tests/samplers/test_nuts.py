@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import postbayes as pb
+from postbayes import whitening
 from postbayes.compilation import Program
-from postbayes.samplers import whitening
 from postbayes.samplers.base import RunSize, Start
 
 

@@ -16,10 +16,9 @@ from postbayes.distributions.intractable import Intractable, unwrapped
 from postbayes.divergences.gaussian import Gaussian
 from postbayes.divergences.laws import NOT_INDEPENDENT, SCORES, Law, scalar_quantiles
 from postbayes.losses.rows import multiply
-from postbayes.model import latents
+from postbayes.model import latents, structure
 from postbayes.model.bound import Run, Trace
 from postbayes.model.predictive import prior_draw
-from postbayes.variational import structure
 
 
 @dataclass(frozen=True)

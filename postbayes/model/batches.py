@@ -14,10 +14,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from postbayes.inputs import check_count
 from postbayes.losses.log_gamma import LogGammaDivergence
 from postbayes.model.bound import BoundModel, read_layout
 from postbayes.model.inspection import inspect, reporter
-from postbayes.model.target import Losses, Target
+from postbayes.model.target import Losses, Rates, Target
 
 PILOT_ROWS = 5000
 """The search for a starting point sees at most this many."""
@@ -74,13 +75,6 @@ class Batches:
         cut = partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=self.size)
         return self._map(cut, self.count + self.size, data, by_site)
 
-    def pilot(self, target: Target, losses: Losses) -> tuple[Target, Losses]:
-        rows = self.order[:PILOT_ROWS]
-        bound = _with_rows(target.bound, self.labels, rows)
-        program = reporter(bound, layout := read_layout(bound))
-        _, losses = self._map(lambda array: np.asarray(array)[rows], self.count, {}, losses)
-        return Target(bound, layout, program, inspect(bound, layout, program)), losses
-
     def _map(self, function: Any, length: int, data: Any, by_site: Any) -> tuple[Any, Any]:
         def if_by_row(leaf: Any) -> Any:
             return function(leaf) if np.shape(leaf)[:1] == (length,) else leaf
@@ -88,6 +82,42 @@ class Batches:
         data = {n: function(array) if n in self.labels else array for n, array in data.items()}
         own = {name: jax.tree.map(if_by_row, by_site[name]) for name in self.sites}
         return data, by_site | own
+
+
+def read_row_args(batch_size: Any, row_args: Any) -> tuple[str, ...]:
+    if batch_size is not None:
+        check_count("batch_size", batch_size, 1)
+    names = (row_args,) if isinstance(row_args, str) else row_args
+    if not (isinstance(names, Sequence) and all(isinstance(name, str) for name in names)):
+        raise ValueError(f'`row_args` must be names, such as ("x", "y"); got {names!r}.')
+    return tuple(names)
+
+
+def pilot(
+    target: Target, losses: Losses, rates: Rates, batches: Batches | None
+) -> tuple[Target, Losses, Rates]:
+    """The same problem, from a sample if there are batches and many rows."""
+    if batches is None or batches.count <= PILOT_ROWS:
+        return target, losses, rates
+    rows = batches.order[:PILOT_ROWS]
+    bound = _with_rows(target.bound, batches.labels, rows)
+    program = reporter(bound, layout := read_layout(bound))
+    _, losses = batches._map(lambda array: np.asarray(array)[rows], batches.count, {}, losses)
+    scaled = {name: rates[name] * batches.count / PILOT_ROWS for name in batches.sites}
+    return Target(bound, layout, program, inspect(bound, layout, program)), losses, rates | scaled
+
+
+def step_inputs(
+    target: Target, losses: Losses, rates: Rates, batches: Batches | None
+) -> tuple[Any, Any, Rates]:
+    """The arrays, each site's loss and row weights, and the rates that scale a batch up to all."""
+    data, rates = target.bound.data, dict(rates)
+    by_site = {name: (loss, target._present.get(name)) for name, loss in losses.items()}
+    if batches:
+        data, by_site = batches.shuffled(data, by_site)
+        rates |= {name: rates[name] * batches.count / batches.size for name in batches.sites}
+    by_site, rates = jax.tree.map(lambda leaf: np.asarray(leaf, float), (by_site, rates))
+    return data, by_site, rates
 
 
 def _labels(target: Target, row_args: Sequence[str]) -> tuple[str, ...]:
