@@ -9,6 +9,7 @@ from postbayes import (
     learning_rates,
     losses,
     plot,
+    predictives,
     samplers,
     segments,
     weights,
@@ -18,12 +19,21 @@ from postbayes.distributions.exponential import ExponentialFamily
 from postbayes.distributions.intractable import Unnormalized
 from postbayes.distributions.simulator import Simulator
 from postbayes.exact import Dual, GridPosterior, GridResult
+from postbayes.flows import ParticleFlow, ParticlePosterior, PredictivelyOrientedPosterior
 from postbayes.gibbs import GeneralizedABC, GibbsPosterior, OptimisticFit, OptimisticLikelihood
 from postbayes.inputs import PostBayesWarning
 from postbayes.model.handler import generalize
 from postbayes.model.sites import loss_term
 from postbayes.posterior import Mode, Posterior
-from postbayes.resampling import PosteriorBootstrap
+from postbayes.resampling import (
+    BayesBag,
+    CopulaDensity,
+    CopulaFit,
+    DensityDraws,
+    MartingalePosterior,
+    PosteriorBootstrap,
+    predictive_resampling,
+)
 from postbayes.streaming import (
     ChangepointDetector,
     ChangepointFit,
@@ -47,13 +57,17 @@ from postbayes.variational import (
 
 __all__ = [
     "GVI",
+    "BayesBag",
     "ChangepointDetector",
     "ChangepointFit",
     "ChangepointInfo",
     "ChangepointState",
     "ConjugateFit",
     "ConjugatePosterior",
+    "CopulaDensity",
+    "CopulaFit",
     "DeepGP",
+    "DensityDraws",
     "Dual",
     "EnsembleKalmanFilter",
     "EnsembleState",
@@ -70,12 +84,16 @@ __all__ = [
     "KalmanInfo",
     "KalmanResult",
     "KalmanState",
+    "MartingalePosterior",
     "Mode",
     "OptimisticFit",
     "OptimisticLikelihood",
+    "ParticleFlow",
+    "ParticlePosterior",
     "PostBayesWarning",
     "Posterior",
     "PosteriorBootstrap",
+    "PredictivelyOrientedPosterior",
     "RobustGP",
     "Simulator",
     "Unnormalized",
@@ -90,6 +108,8 @@ __all__ = [
     "loss_term",
     "losses",
     "plot",
+    "predictive_resampling",
+    "predictives",
     "samplers",
     "segments",
     "weights",

@@ -30,6 +30,8 @@ COLORS: Mapping[str, str] = MappingProxyType(
         "chi_squared": "#14004E",
         "total_variation": "#764E3B",
         "wasserstein": "#3B2727",
+        "martingale": "#D200B4",
+        "oriented": "#32002D",
     }
 )
 

@@ -1,0 +1,132 @@
+"""`martingale_check`: whether a predictive expects to stay where it is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+from postbayes.compilation import Program
+from postbayes.inputs import as_key, check_count, draw_keys, in_float64, seed_words
+from postbayes.predictives.futures import check_finite, for_each, futures, read_data
+from postbayes.predictives.rules import Empirical, as_support
+
+NUM_POINTS, LEVEL = 20, 0.001
+MAX_SAMPLES = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class MartingaleCheck:
+    """How far a predictive's density is expected to move, from `martingale_check`.
+
+    Attributes
+    ----------
+    passed : bool
+        Whether every drift is within chance. A true martingale fails about once in 1,000 checks.
+    points : numpy.ndarray
+        Up to 20 typical values of the next row.
+    drift : numpy.ndarray
+        At each point, the mean density after `num_steps` over the density now, minus 1.
+    error : numpy.ndarray
+        The Monte Carlo standard error of each drift.
+
+    Examples
+    --------
+    >>> import postbayes as pb
+    >>> check = pb.diagnostics.martingale_check([1, 1, 2], pb.predictives.Empirical())
+    >>> check.points.tolist(), bool(abs(check.drift).max() < 0.05)
+    ([1.0, 2.0], True)
+    """
+
+    passed: bool
+    points: np.ndarray
+    drift: np.ndarray
+    error: np.ndarray
+
+
+@in_float64
+def martingale_check(
+    y: Any,
+    predictive: Any,
+    *,
+    num_steps: int = 100,
+    num_samples: int = 20_000,
+    seed: int | jax.Array = 0,
+) -> MartingaleCheck:
+    r"""Test that :math:`E[p_{n+k}(t) \mid y_{1:n}] = p_n(t)`, by imagining k more observations.
+
+    Predictive resampling rests on that condition. A pass is evidence and no proof, since it looks
+    only from these data and only k steps ahead. A failure with a small `drift` may be harmless.
+
+    Parameters
+    ----------
+    y, predictive
+        As for `postbayes.predictive_resampling`. The predictive's law needs a density.
+    num_steps : int
+        k.
+    num_samples : int
+        The number of futures. More of them detect a smaller drift.
+    seed : int or JAX key
+
+    Returns
+    -------
+    MartingaleCheck
+
+    Examples
+    --------
+    A predictive that follows each new row half way keeps spreading out:
+
+    >>> import numpyro.distributions as dist
+    >>> import postbayes as pb
+    >>> restless = pb.predictives.Recursive(
+    ...     initial=0.0, law=dist.Normal, update=lambda mean, y: (mean + y) / 2
+    ... )
+    >>> pb.diagnostics.martingale_check([0.3, -1.2, 0.8], restless).passed
+    False
+    """
+    rows, rng = read_data(y, predictive), np.random.default_rng(seed_words(seed))
+    check_count("num_steps", num_steps, 1, 2**31)
+    check_count("num_samples", num_samples, 100, MAX_SAMPLES)
+    if isinstance(predictive, Empirical):
+        points, ratios = _urn(rows, num_steps, num_samples, rng)
+    else:
+        points, ratios = _simulated(predictive, rows, num_steps, num_samples, rng)
+    check_finite("The predictive's density", ratios)
+    drift, error = ratios.mean(0) - 1, ratios.std(0) / np.sqrt(num_samples)
+    limit = special.ndtri(1 - LEVEL / (2 * len(points)))
+    return MartingaleCheck(
+        bool(np.all(np.abs(drift) <= limit * error + 1e-9)), points, drift, error
+    )
+
+
+def _urn(rows: np.ndarray, num_steps: int, count: int, rng: np.random.Generator) -> tuple[Any, Any]:
+    levels, seen = np.unique(rows, axis=0, return_counts=True)
+    chosen = np.sort(np.argsort(-seen, kind="stable")[:NUM_POINTS])
+    own = np.tile(seen[chosen].astype(float), (count, 1))
+    for total in range(len(rows), len(rows) + num_steps):
+        picks, ends = total * rng.random((count, 1)), own.cumsum(1)
+        own += (picks < ends) & (picks >= ends - own)
+    return levels[chosen], own / (len(rows) + num_steps) / (seen[chosen] / len(rows))
+
+
+def _simulated(
+    rule: Any, rows: np.ndarray, num_steps: int, count: int, rng: Any
+) -> tuple[Any, Any]:
+    imagine, now = futures(rule, rows, num_steps, False), rule._after(rows)
+    law = rule._law(now)
+    draws = np.asarray(law.sample(as_key(draw_keys(rng, 1)[0]), (2 * NUM_POINTS,)))
+    # Far out, the ratio is too skewed for its standard error to be trusted.
+    likely = np.argsort(-np.asarray(law.log_prob(draws)))[: int(1.6 * NUM_POINTS)]
+    points = np.unique(draws[rng.choice(likely, NUM_POINTS, replace=False)], axis=0)
+
+    def log_densities(state: Any) -> jax.Array:
+        law = rule._law(state)
+        return jax.vmap(law.log_prob)(as_support(law, points))
+
+    program = Program.trace(log_densities, now)
+    later = for_each(program, for_each(imagine, draw_keys(rng, count)).state)
+    return points, np.asarray(jnp.exp(later - program.run(now)[None]))

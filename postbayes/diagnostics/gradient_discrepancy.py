@@ -1,0 +1,153 @@
+"""The kernel gradient discrepancy: how far draws are from rest, with no need of a density."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+from scipy.linalg import solve_triangular
+
+from postbayes.compilation import Program
+from postbayes.diagnostics.rows import thin
+from postbayes.inputs import in_float64
+from postbayes.kernels import IMQ, RadialKernel
+from postbayes.model.predictive import unconstrain
+from postbayes.whitening import MAX_DENSE, stretch
+
+MAX_POINTS = 2**14
+DRAWS = 1000
+BLOCK_VALUES = 2**20
+DRAWS_PER_DIMENSION = 20
+"""With fewer, the automatic kernel uses the draws' sds, and not their whole covariance."""
+
+
+class Products(NamedTuple):
+    """Means of the Stein kernel: between equal blocks of the points, and of each with itself."""
+
+    blocks: np.ndarray
+    diagonal: float
+
+
+@in_float64
+def kernel_gradient_discrepancy(
+    post: Any,
+    samples: Mapping[str, Any] | None = None,
+    *,
+    kernel: RadialKernel | Literal["auto"] = "auto",
+) -> float:
+    r"""How far draws are from minimising a fit's objective (Chazal et al., 2025).
+
+    Let λF be the first variation of the objective but for its KL term, and
+    :math:`s = \nabla\log\pi - \lambda\nabla F`, where F is evaluated for the draws' own law. Then
+
+    .. math:: \mathrm{KGD}^2 = \text{the mean over pairs of } \nabla_1\cdot\nabla_2 k
+        + \nabla_1 k\cdot s(\theta') + \nabla_2 k\cdot s(\theta) + k\, s(\theta)\cdot s(\theta').
+
+    It is 0 for a law at rest. For a Gibbs posterior it is the kernel Stein discrepancy. K
+    independent draws leave a floor of order :math:`1/\sqrt{K}`, so compare equal numbers of draws.
+    It can miss a wrong share between modes that lie far apart.
+
+    Parameters
+    ----------
+    post : Posterior
+        It supplies the objective. It is from `ParticleFlow` with a KL term,
+        `PredictivelyOrientedPosterior` or `GibbsPosterior`.
+    samples : dict, optional
+        Up to 16,384 values of each latent site, with draws first, such as another fit's samples or
+        a frame of a trajectory. By default, `post`'s last particles, or 1,000 of its draws.
+    kernel : "auto" or one of pb.kernels
+        It acts in NumPyro's unconstrained coordinates. "auto" is IMQ(√d) in the coordinates that
+        whiten `post`'s own draws, so that the result has no units.
+
+    Returns
+    -------
+    float
+        KGD, and not its square.
+
+    Examples
+    --------
+    >>> import numpyro, numpyro.distributions as dist
+    >>> import postbayes as pb
+    >>> def model(y):
+    ...     mean = numpyro.sample("mean", dist.Normal(0, 1))
+    ...     numpyro.sample("y", dist.Normal(mean, 1), obs=y)
+    >>> post = pb.ParticleFlow(model).fit([1, 2, 5])
+    >>> shifted = {"mean": post.particles["mean"] + 1}
+    >>> kgd = pb.diagnostics.kernel_gradient_discrepancy
+    >>> kgd(post) < 0.3, kgd(post, shifted) > 1
+    (True, True)
+    """
+    field, source = getattr(post, "_field", None), getattr(post, "_source", None)
+    if source is None or not (field.heat if field else source.rates):
+        raise ValueError(
+            "The kernel gradient discrepancy needs an objective with a KL term. `post` must be "
+            "from pb.ParticleFlow with one, pb.PredictivelyOrientedPosterior or pb.GibbsPosterior."
+        )
+    if not (isinstance(kernel, RadialKernel) or (isinstance(kernel, str) and kernel == "auto")):
+        raise ValueError(f'`kernel` must be "auto" or one of pb.kernels; got {kernel!r}.')
+    if samples is None and not field:
+        points = thin(source.points, min(DRAWS, len(source.points)))
+    else:
+        points = unconstrain(
+            source.target, "samples", post.particles if samples is None else samples
+        )
+    if len(points) > MAX_POINTS:
+        raise ValueError(f"`samples` holds {len(points):,} draws, and the limit is {MAX_POINTS:,}.")
+    if field:
+        gradients = field.exact_gradients(points)
+    else:
+        gradients = _gradients(source.target.energy(source.losses, source.rates), points)
+    if not np.isfinite(gradients).all():
+        raise ValueError("The objective's gradient is NaN or infinite at some of the draws.")
+    size = points.shape[1]
+    root, kernel = (
+        whitening_of(source.points) if isinstance(kernel, str) else (np.ones(size), kernel)
+    )
+    kernel._check_size(size)
+    return float(np.sqrt(max(0.0, stein_products(points, -gradients, root, kernel).blocks.item())))
+
+
+@jax.jit
+def _gradients(energy: Program, points: jax.Array) -> jax.Array:
+    return jax.lax.map(jax.grad(energy), points)
+
+
+def whitening_of(draws: np.ndarray) -> tuple[np.ndarray, RadialKernel]:
+    """The automatic kernel, after the root of the covariance in whose coordinates it acts."""
+    size, sds = draws.shape[1], np.maximum(draws.std(0), 1e-300)
+    if len(draws) < DRAWS_PER_DIMENSION * size or size > MAX_DENSE:
+        return sds, IMQ(size**0.5)
+    scores = (draws - draws.mean(0)) / sds
+    root = np.linalg.cholesky(scores.T @ scores / len(draws) + 1e-12 * np.eye(size))
+    return sds[:, None] * root, IMQ(size**0.5)
+
+
+def stein_products(
+    points: np.ndarray, scores: Any, root: np.ndarray, kernel: RadialKernel, num_blocks: int = 1
+) -> Products:
+    x, s = points - points.mean(0), stretch(root.T, np.asarray(scores))
+    x = x / root if root.ndim == 1 else solve_triangular(root, x.T, lower=True).T
+    if kernel.cov is None:
+        inverse = np.broadcast_to(np.asarray(kernel.lengthscale, float) ** -2, x.shape[1])
+    else:
+        inverse = np.linalg.inv(kernel.cov)
+    z, trace = stretch(inverse, x), inverse.sum() if inverse.ndim == 1 else np.trace(inverse)
+
+    def between(a: np.ndarray, b: np.ndarray, rows: Any) -> np.ndarray:
+        """(aᵢ − aⱼ)·(bᵢ − bⱼ)."""
+        own = np.sum(a * b, 1)
+        return own[rows, None] + own - a[rows] @ b.T - b[rows] @ a.T
+
+    count, sums = len(x), []
+    for rows in np.array_split(np.arange(count), 1 + count**2 // BLOCK_VALUES):
+        k, slope, bend = map(np.asarray, _profile(kernel, np.maximum(between(x, z, rows), 0)))
+        terms = k * (s[rows] @ s.T) - 2 * slope * (trace + between(z, s, rows))
+        terms -= 4 * bend * between(z, z, rows)
+        sums.append(terms.reshape(len(rows), num_blocks, -1).mean(2))
+    blocks = np.concatenate(sums).reshape(num_blocks, -1, num_blocks).mean(1)
+    return Products(blocks, float(np.sum(s**2) / count + trace))  # Both kernels' slope at 0 is −½.
+
+
+_profile = jax.jit(lambda kernel, squares: kernel._derivatives(squares))

@@ -1,0 +1,5 @@
+"""Rules for predicting the next observation, for `postbayes.predictive_resampling`."""
+
+from postbayes.predictives.rules import Empirical, Parametric, Recursive
+
+__all__ = ["Empirical", "Parametric", "Recursive"]

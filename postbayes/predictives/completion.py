@@ -1,0 +1,70 @@
+"""Batches of completed data sets: the real rows, and the imagined ones that follow them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from postbayes.compilation import Program
+from postbayes.inputs import check_count, check_result_size, draw_keys
+from postbayes.predictives.futures import for_each, futures
+from postbayes.predictives.rules import Empirical, Parametric
+
+MIN_STEPS, STEPS_PER_ROW = 2000, 50
+BATCH_VALUES, MAX_BATCH = 2**19, 125
+
+
+@dataclass(frozen=True)
+class Completion:
+    """`length` is the rows in a data set, and `size` the sets in a batch.
+
+    An urn needs no `imagine`, since it only reweights the real rows.
+    """
+
+    rows: np.ndarray
+    num_steps: int | None
+    length: int
+    size: int
+    imagine: Program | None
+
+    @classmethod
+    def of(cls, predictive: Any, rows: np.ndarray, num_steps: Any, keeps_rows: bool) -> Completion:
+        steps, length, imagine = _num_steps(num_steps, predictive, len(rows), keeps_rows), 0, None
+        if steps and not isinstance(predictive, Empirical):
+            length, imagine = steps * keeps_rows, futures(predictive, rows, steps, keeps_rows)
+        length += len(rows)
+        check_result_size("One completed data set", 8 * length * rows[0].size, "Lower `num_steps`.")
+        size = BATCH_VALUES // (length * rows[0].size) if keeps_rows else MAX_BATCH
+        return cls(rows, steps, length, int(np.clip(size, 1, MAX_BATCH)), imagine)
+
+    def limits(self, rng: np.random.Generator) -> Any:
+        """Where the predictive's own state ends, on each path."""
+        return for_each(self.imagine, draw_keys(rng, self.size)).limit
+
+    def weighted_rows(self, rng: np.random.Generator) -> tuple[Any, np.ndarray]:
+        real = np.broadcast_to(self.rows, (self.size, *self.rows.shape))
+        if self.imagine is None:
+            return real, self._urn_weights(rng)
+        imagined = for_each(self.imagine, draw_keys(rng, self.size)).rows
+        weights = np.full((self.size, self.length), 1 / self.length)
+        return jnp.concatenate([real, imagined], 1), weights
+
+    def _urn_weights(self, rng: np.random.Generator) -> np.ndarray:
+        """Pólya's urn is a Dirichlet draw of the rows' chances, and then independent picks."""
+        chances = rng.dirichlet(np.ones(self.length), self.size)
+        if self.num_steps is None:
+            return chances
+        return (1 + rng.multinomial(self.num_steps, chances)) / (self.length + self.num_steps)
+
+
+def _num_steps(given: Any, predictive: Any, count: int, keeps_rows: bool) -> int | None:
+    if not (isinstance(given, str) and given == "auto"):
+        check_count("num_steps", given, 1, 2**31)
+        return given
+    if isinstance(predictive, Empirical):
+        return None
+    has_tail = isinstance(predictive, Parametric) and not keeps_rows
+    return MIN_STEPS if has_tail else max(MIN_STEPS, STEPS_PER_ROW * count)

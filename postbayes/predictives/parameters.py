@@ -1,0 +1,32 @@
+"""Parameters in a user's own form, such as a dict, and as one flat vector."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from postbayes.tables import read_array
+
+
+class Parameters(NamedTuple):
+    example: Any
+    flat: np.ndarray
+    unflatten: Callable[[Any], Any]
+
+    @classmethod
+    def of(cls, name: str, given: Any) -> Parameters:
+        """A list of numbers is read as one array."""
+
+        def read(leaf: Any) -> np.ndarray:
+            return read_array(name, leaf, gaps=False).reshape(np.shape(leaf))
+
+        example = jax.tree.map(read, given, is_leaf=lambda leaf: isinstance(leaf, list))
+        if not (leaves := jax.tree.leaves(example)):
+            raise ValueError(f"`{name}` must hold at least one number; got {given!r}.")
+        return cls(
+            example, np.concatenate([leaf.ravel() for leaf in leaves]), ravel_pytree(example)[1]
+        )
