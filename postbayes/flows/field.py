@@ -66,7 +66,7 @@ class Field:
         """From `count` particles and the number of a batch to their `Forces`."""
         block = count if self.mixed else max(1, BLOCK_VALUES // self.width(1))
         program = self._traced(count, block)
-        has_constants = any(loss._has_fixed_work for loss in self.losses.values())
+        has_constants = self.mixed or any(loss._has_fixed_work for loss in self.losses.values())
         return program.hoisted() if has_constants and not self.batches else program
 
     def width(self, count: int) -> int:

@@ -2,8 +2,9 @@
 
     python -m tests.benchmarks.references FOLDER
 
-FOLDER holds ksd_galaxy.json, ksd_egm.json and dfd_cmp_1.json. Each error is relative to the
-largest entry, and the command fails if one is above 1e-6.
+FOLDER holds ksd_galaxy.json, ksd_egm.json, dfd_cmp_1.json and martingale_galaxy.json. Each error
+is relative to the largest entry. The command fails if one is above 1e-6, or above 1e-3 for the
+copula's forward paths, which are in single precision.
 """
 
 import argparse
@@ -14,9 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from scipy.special import factorial
+from scipy.special import factorial, ndtr
 
 import postbayes as pb
+from postbayes.resampling.copula import forward, recursion
 
 
 def kernel_stein(family, weight, given):
@@ -56,14 +58,43 @@ def dfd_cmp_1(given):
     return {"loss": jax.vmap(total)(given["thetas"]), "beta": above.sum() / below.sum()}
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("folder", type=Path)
-    folder, errors = parser.parse_args().folder, []
+@jax.enable_x64(True)
+def copula(given, case):
+    """One pass in the stored order, since `CopulaDensity` would average over its own orders."""
+    data = (np.array(given["data"])[case["order"]] - given["mean"]) / given["sd_ddof0"]
+    log_densities, scores = recursion.learn(data, case["rho"])
+    log_pdf, cdf = recursion.evaluate(np.array(given["grid_standardised"]), scores, case["rho"])
+    uniforms = np.array([case["forward_uniforms"]])
+    pdfs, cdfs = forward.resample(
+        np.exp(log_pdf), np.array(cdf), case["rho"], len(data), uniforms.shape, uniforms
+    )
+    return [
+        ("v", ndtr(scores), case["v"], 1e-6),
+        ("score", log_densities.mean(), case["preq_loglik_per_obs"], 1e-6),
+        ("log pdf", log_pdf, case["logpdf"], 1e-6),
+        ("log cdf", np.log(cdf), case["logcdf"], 1e-6),
+        ("forward pdf", pdfs[0], np.exp(case["forward_logpdf"]), 1e-3),
+        ("forward cdf", cdfs[0], np.exp(case["forward_logcdf"]), 1e-3),
+    ]
+
+
+def comparisons(folder):
     for check in ksd_galaxy, ksd_egm, dfd_cmp_1:
         case = json.loads((folder / f"{check.__name__}.json").read_text())
         for name, value in check({k: np.array(v) for k, v in case["inputs"].items()}).items():
-            expected = np.array(case["outputs"][name])
-            errors.append(np.abs(np.asarray(value) - expected).max() / np.abs(expected).max())
-            print(f"{check.__name__} {name}: {errors[-1]:.1e}")
-    raise SystemExit(0 if np.max(errors) <= 1e-6 else 1)
+            yield f"{check.__name__} {name}", value, case["outputs"][name], 1e-6
+    given = json.loads((folder / "martingale_galaxy.json").read_text())
+    for case in given["cases"]:
+        for name, *rest in copula(given, case):
+            yield f"copula, {case['name']} at {case['rho']}, {name}", *rest
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    passed = True
+    for name, value, expected, limit in comparisons(parser.parse_args().folder):
+        error = np.abs(np.asarray(value) - expected).max() / np.abs(expected).max()
+        passed &= bool(error <= limit)
+        print(f"{name}: {error:.1e}")
+    raise SystemExit(0 if passed else 1)

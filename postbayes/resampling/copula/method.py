@@ -34,6 +34,9 @@ RHO_RANGE = 0.05, 0.999
 FAR = 5.0
 """In sds. The first predictive has too little mass out there for the updates to build on."""
 
+POINT_MASS = 5
+"""A value is no product of rounding if it is this many times as common as any other."""
+
 MIN_STEPS, STEPS_PER_ROW = 5000, 10
 GRID_POINTS = 200
 
@@ -243,6 +246,12 @@ def _read_column(y: Any) -> np.ndarray:
 
 def _untied(values: np.ndarray) -> np.ndarray:
     levels, firsts, counts = np.unique(values, return_index=True, return_counts=True)
+    second, most = np.sort(counts)[-2:]
+    if most > max(POINT_MASS * second, 0.05 * len(values)):
+        warn(
+            f"{most} of the {len(values)} values are exactly {levels[counts.argmax()]:g}. A density "
+            "cannot hold a point mass, and will be rough elsewhere. Fit the other values alone."
+        )
     ranks, sizes = np.arange(len(values)) - np.repeat(firsts, counts), np.repeat(counts, counts)
     return values + np.median(np.diff(levels)) * ((ranks + 0.5) / sizes - 0.5)
 
@@ -271,6 +280,6 @@ def _best_rho(orders: list[np.ndarray]) -> float:
     if found.x > logits[-1] - 0.1:
         warn(
             "The best rho is as high as the search goes, so the density is a set of spikes. The "
-            "data may hold a point mass, such as many exact zeros. Fit the other values alone."
+            "data may lie in tight clusters. Give a lower `rho` to smooth over them."
         )
     return float(special.expit(found.x))
