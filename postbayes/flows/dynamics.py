@@ -69,7 +69,8 @@ class Langevin(NamedTuple):
         pull = jnp.where(is_cut, pull * (reach / length), pull)
 
         key = jax.random.fold_in(as_key(self.key), number)
-        noise = jax.random.normal(key, pull.shape, jnp.float32).astype(pull.dtype)
+        noise = jax.random.normal(key, pull.shape, jnp.float32)
+        noise = jax.lax.optimization_barrier(noise).astype(pull.dtype)
         kicked = jnp.where(is_sound & ~is_cut, cloud.velocity, 0) + pull
         velocity = (
             self.persistence * kicked + jnp.sqrt(self.heat * (1 - self.persistence**2)) * noise

@@ -79,11 +79,11 @@ class Field:
 
     @cached_property
     def _fixed(self) -> Any:
-        settings = self.heat, self.repulsions, self.anchor
+        settings = float(self.heat), self.repulsions, self.anchor
         return jax.device_put(
             (
                 *step_inputs(self.target, self.losses, self.rates, self.batches),
-                jax.tree.map(lambda leaf: np.asarray(leaf, float), settings),
+                jax.tree.map(np.asarray, settings),
             )
         )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,16 +12,15 @@ import numpy as np
 from postbayes.divergences import KL, MMD, Divergence
 from postbayes.divergences.base import check_divergence
 from postbayes.divergences.gaussian import Gaussian
+from postbayes.flows.kernel_means import Blurred, Nodes, gram, kernel_root, white
 from postbayes.inputs import draw_keys
-from postbayes.kernels import RBF, RadialKernel, squared_distance
+from postbayes.kernels import RBF, RadialKernel
 from postbayes.model.bound import Run
 from postbayes.model.predictive import prior_sampler
 from postbayes.model.prior import Prior
 from postbayes.model.target import Target
 
 PRIOR_DRAWS = 2048
-MAX_BROADCAST = 8
-"""With more coordinates than this, distances come from a matrix product."""
 
 
 def split_divergence(divergence: Divergence | None) -> tuple[float, list[tuple[float, Any]]]:
@@ -40,21 +40,18 @@ def split_divergence(divergence: Divergence | None) -> tuple[float, list[tuple[f
 
 
 class Repulsion(NamedTuple):
-    """One MMD. `prior` is draws, or for an RBF the Gaussian prior blurred by the kernel."""
+    """One MMD. The kernel's mean over the prior is the product of `factors`."""
 
     weight: Any
     kernel: Any
-    prior: Any
+    factors: list[Blurred | Nodes]
 
     def energies(self, points: jax.Array) -> jax.Array:
         """2w(μ_q − μ_π) at each particle. The others stand still when it is differentiated."""
-        crowd = _gram(self.kernel, points, jax.lax.stop_gradient(points)).mean(1)
-        if isinstance(self.prior, Gaussian):
-            own = jnp.log(_root(self.kernel, points.shape[1]).pivots / self.prior.pivots).sum()
-            gaps = self.prior.standardized(points - self.prior.mean)
-            pull = jnp.exp(own - jnp.sum(gaps**2, 1) / 2)
-        else:
-            pull = _gram(self.kernel, points, self.prior).mean(1)
+        center = jax.lax.stop_gradient(points.mean(0))
+        own = white(kernel_root(self.kernel, center), points)
+        crowd = gram(self.kernel, own, jax.lax.stop_gradient(own)).mean(1)
+        pull = math.prod(factor.at(self.kernel, points) for factor in self.factors)
         return 2 * self.weight * (crowd - pull)
 
 
@@ -62,13 +59,13 @@ def repulsions(target: Target, terms: list[tuple[float, Any]], rng: Any) -> list
     if not terms:
         return []
 
-    def describe(run: Run) -> tuple[Gaussian | None, jax.Array]:
+    def describe(run: Run) -> tuple[Gaussian | None, Gaussian, jax.Array]:
         prior = Prior(run, target.layout.latents)
         if names := prior.unnormalized_sites:
             raise ValueError(f"MMD needs a prior that can be sampled, and {names} prevent that.")
-        return prior.gaussian, prior.spread()
+        return prior.gaussian, _lone_normals(prior), prior.spread()
 
-    gaussian, spread = target.bound.program(describe).run()
+    gaussian, normals, spread = target.bound.program(describe).run()
     size, found = target.layout.size, []
     for weight, given in terms:
         kernel = RBF(spread * size**0.5) if isinstance(given, str) else given
@@ -76,36 +73,24 @@ def repulsions(target: Target, terms: list[tuple[float, Any]], rng: Any) -> list
             kernel._check_size(size)
         else:
             kernel = jax.tree_util.Partial(kernel)
-        if gaussian is not None and isinstance(kernel, RBF):
-            prior = _blurred(gaussian, _root(kernel, size))
-        else:
-            prior = prior_sampler(target, "MMD").map(draw_keys(rng, PRIOR_DRAWS))
-        found.append(Repulsion(weight, kernel, prior))
+        factors: list[Blurred | Nodes] = []
+        is_drawn = np.ones(size, bool)
+        if isinstance(kernel, RBF) and gaussian is not None:
+            factors, is_drawn = [Blurred.of(kernel, gaussian)], ~is_drawn
+        elif isinstance(kernel, RBF) and kernel.cov is None:  # It is a product over coordinates.
+            factors, is_drawn = [Blurred.of(kernel, normals)], np.isinf(normals.root)
+        if is_drawn.any():
+            draws = prior_sampler(target, "MMD").map(draw_keys(rng, PRIOR_DRAWS))
+            factors.append(Nodes.of(kernel, draws, np.flatnonzero(is_drawn)))
+        found.append(Repulsion(weight, kernel, factors))
     return found
 
 
-def _root(kernel: RadialKernel, size: int) -> Gaussian:
-    if kernel.cov is None:
-        return Gaussian(jnp.zeros(size), jnp.full(size, kernel.lengthscale, float))
-    return Gaussian(jnp.zeros(size), jnp.linalg.cholesky(kernel.cov))
-
-
-def _blurred(prior: Gaussian, kernel: Gaussian) -> Gaussian:
-    if prior.is_diagonal and kernel.is_diagonal:
-        return Gaussian(prior.mean, jnp.hypot(prior.root, kernel.root))
-    roots = np.hstack([prior.dense().root, kernel.dense().root])
-    return Gaussian(prior.mean, jnp.asarray(np.linalg.cholesky(roots @ roots.T)))
-
-
-def _gram(kernel: Any, first: jax.Array, second: jax.Array) -> jax.Array:
-    if not isinstance(kernel, RadialKernel):
-        return jax.vmap(jax.vmap(kernel, (None, 0)), (0, None))(first, second)
-    root, center = _root(kernel, first.shape[1]), second.mean(0, keepdims=True)
-    x, y = (root.standardized(points - center) for points in (first, second))
-    if x.shape[1] <= MAX_BROADCAST:
-        squares = (
-            squared_distance(a[:, None, None], b[None, :, None])
-            for a, b in zip(x.T, y.T, strict=True)
-        )
-        return kernel._profile(sum(squares, jnp.zeros(())))
-    return kernel._profile(jnp.sum(x**2, 1)[:, None] + jnp.sum(y**2, 1)[None] - 2 * x @ y.T)
+def _lone_normals(prior: Prior) -> Gaussian:
+    """The coordinates that are Normal and independent of all others. The rest have sd infinity."""
+    parents, parts = set().union(*prior.parents.values()), []
+    for name, shape in prior.shapes.items():
+        law, zeros = prior.gaussians.get(name), jnp.zeros(math.prod(shape))
+        is_lone = law is not None and law.is_diagonal and name not in parents
+        parts.append(prior.gaussians[name] if is_lone else Gaussian(zeros, zeros + jnp.inf))
+    return Gaussian.joined(parts)

@@ -3,7 +3,8 @@
     python -m tests.benchmarks.particles [steps] [copula] [memory]
 
 Both sides are warm. Our step is the slope of a whole fit's time in `num_steps`, and theirs is a
-compiled scan in double precision, on NumPyro's own potential. Run nothing else meanwhile.
+compiled scan in double precision, on NumPyro's own potential. "Plain" is a step of a given size,
+as theirs is, and "auto" also whitens. Run nothing else meanwhile.
 """
 
 import argparse
@@ -23,15 +24,19 @@ from tests.benchmarks.speed import in_fresh_process, peak_gigabytes, seconds
 from tests.benchmarks.variational import linear, network, table
 
 GRID = np.linspace(5, 40, 200)
+TINY = 1e-15
+"""A step at which nothing blows up, wherever it starts. Its size does not change its cost."""
 
 
 def our_step(model, data, count, **options):
+    """A function that times it."""
+
     def fit(num_steps):
         method = pb.ParticleFlow(model, num_steps=num_steps, progress=False, **options)
         return seconds(lambda: method.fit(*data).samples)
 
-    fit(400)
-    return (min(fit(400 + count), fit(400 + count)) - min(fit(400), fit(400))) / count
+    fixed = min(fit(400) for _ in range(3))
+    return lambda: (fit(400 + count) - fixed) / count
 
 
 def their_step(name, model, data, count, num_particles):
@@ -46,33 +51,38 @@ def their_step(name, model, data, count, num_particles):
 
         def step(state, key):
             keys = jax.random.split(key, num_particles)
-            return jax.vmap(lambda key, z: sgld.step(key, z, None, 1e-6))(keys, state), None
+            return jax.vmap(lambda key, z: sgld.step(key, z, None, TINY))(keys, state), None
 
         state = particles
     else:
         # Its median heuristic sorts all the distances at each step, so it is switched off.
-        svgd = blackjax.svgd(slope, optax.sgd(1e-6), update_kernel_parameters=lambda state: state)
+        svgd = blackjax.svgd(slope, optax.sgd(TINY), update_kernel_parameters=lambda state: state)
 
         def step(state, _):
             return svgd.step(state), None
 
         state = svgd.init(particles, {"length_scale": 1.0})
     run = jax.jit(lambda s: jax.lax.scan(step, s, jax.random.split(keys[0], count))[0])
-    return min(seconds(lambda: run(state)) for _ in range(3)) / count
+    run(state)
+    return lambda: seconds(lambda: run(state)) / count
 
 
 def steps():
     for model, shape, size, count in [
         (linear, (100, 3), 128, 10_000),
-        (linear, (1000, 50), 128, 1000),
+        (linear, (1000, 50), 128, 2000),
         (network, (500, 12), 32, 300),
     ]:
         for name, divergence in [("SGLD", KL()), ("SVGD", KL() + MMD())]:
             data = table(*shape)
-            peer = their_step(name, model, data, count // 4, size)
-            ours = our_step(model, data, count, num_particles=size, divergence=divergence)
+            timers = [their_step(name, model, data, count, size)] + [
+                our_step(model, data, count, num_particles=size, divergence=divergence, **options)
+                for options in ({"step_size": TINY}, {})
+            ]
+            peer, *ours = np.min([[timer() for timer in timers] for _ in range(3)], 0)
+            plain, auto = np.divide(ours, peer)
             label = f"{model.__name__} {shape}, {size} particles"
-            print(f"{label}: {name} {1e6 * peer:.0f} µs, ours ×{ours / peer:.2f}", flush=True)
+            print(f"{label}: {name} {1e6 * peer:.0f} µs, plain ×{plain:.2f}, auto ×{auto:.2f}")
 
 
 def galaxies():

@@ -1,6 +1,8 @@
 import json
+import warnings
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -13,7 +15,7 @@ from scipy import stats
 
 import postbayes as pb
 from postbayes.divergences import KL, MMD, Renyi
-from postbayes.kernels import RBF
+from postbayes.kernels import IMQ, RBF
 from tests import scenarios, wells
 
 pytestmark = pytest.mark.filterwarnings("error::postbayes.PostBayesWarning")
@@ -51,6 +53,28 @@ def test_repulsion_from_a_prior_that_must_be_sampled_matches_quadrature():
     mean = masses @ wells.GRID
     draws = flow(model, divergence=KL() + 3 * MMD(RBF(1.0)), num_particles=64).fit().samples
     assert_agrees(draws["theta"], mean, np.sqrt(masses @ (wells.GRID - mean) ** 2))
+
+
+@pytest.mark.parametrize("kernel", [RBF([1.0, 2.0, 0.7, 1.5]), IMQ(1.5), RBF(cov=np.eye(4) + 0.5)])
+def test_the_priors_pull_matches_a_large_sample_where_sites_depend_on_each_other(kernel):
+    def model():
+        parent = numpyro.sample("a", dist.Normal(0, 1))
+        child = numpyro.sample("b", dist.Normal(parent, 0.3))
+        numpyro.sample("c", dist.Normal(1, 0.5))
+        numpyro.sample("d", dist.Exponential(1))
+        pb.loss_term("loss", 0 * child)
+
+    rng, point = np.random.default_rng(0), np.array([1.0, 0.5, 0.2, -1.0])
+    a, b, c = rng.normal(size=(3, 200_000))
+    draws = np.column_stack([a, a + 0.3 * b, 1 + c / 2, np.log(rng.exponential(size=a.size))])
+    expected = 2 * jax.grad(lambda x: kernel(x, draws).mean())(point)
+    start = dict(zip("abcd", np.tile([*point[:3], np.exp(point[3])], (2, 1)).T, strict=True))
+    method = flow(model, divergence=MMD(kernel), start=start, step_size=1e-4, num_steps=1)
+    with warnings.catch_warnings(action="ignore"):
+        particles = method.fit().particles
+    moved = np.array([particles[name][0] for name in "abcd"])
+    moved[3] = np.log(moved[3])
+    np.testing.assert_allclose((moved - point) / 1e-4, expected, atol=0.05 * abs(expected).max())
 
 
 @pytest.mark.parametrize("step_size", ["auto", 0.005])

@@ -249,8 +249,8 @@ def _untied(values: np.ndarray) -> np.ndarray:
     second, most = np.sort(counts)[-2:]
     if most > max(POINT_MASS * second, 0.05 * len(values)):
         warn(
-            f"{most} of the {len(values)} values are exactly {levels[counts.argmax()]:g}. A density "
-            "cannot hold a point mass, and will be rough elsewhere. Fit the other values alone."
+            f"{most} of the {len(values)} values are exactly {levels[counts.argmax()]:g}. A "
+            "density cannot hold a point mass, and will be rough elsewhere. Fit the rest alone."
         )
     ranks, sizes = np.arange(len(values)) - np.repeat(firsts, counts), np.repeat(counts, counts)
     return values + np.median(np.diff(levels)) * ((ranks + 0.5) / sizes - 0.5)
