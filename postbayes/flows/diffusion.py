@@ -8,9 +8,8 @@ import numpy as np
 
 from postbayes.flows import tuning
 from postbayes.flows.checks import Outcome, Round, about_rounds, compare
-from postbayes.flows.dynamics import Cloud, Langevin, whitened
+from postbayes.flows.dynamics import Cloud, Langevin, draw_seed, whitened
 from postbayes.flows.run import Run
-from postbayes.inputs import draw_keys
 
 SHORT_WARMUP = (10, 20, 30, 40)
 LONG_WARMUP = (10,) * 10 + (25,) * 8 + (50,) * 6
@@ -85,7 +84,7 @@ class Diffusion:
             stride = min(stride, caution * 2 * friction * BATCH_HEAT / max(noise, 1e-12))
         reach = 4 + 2 * np.sqrt(points.shape[1])
         settings = map(float, (stride, np.exp(-friction * stride), 1, reach))
-        return Langevin(self.factor, *settings, draw_keys(rng, 1)[0])  # type: ignore[call-arg]
+        return Langevin(self.factor, *settings, draw_seed(rng))  # type: ignore[call-arg]
 
     def relocate(self) -> None:
         """Move the least useful particle onto the most useful, while that gains far beyond noise.

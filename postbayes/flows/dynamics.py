@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from postbayes.compilation import Program
-from postbayes.inputs import as_key
 from postbayes.whitening import stretch
 
 LONGEST_MOVE = 0.1
@@ -44,6 +43,21 @@ def whitened(factor: Any, gradients: Any) -> Any:
     return stretch(factor.T, gradients)
 
 
+def normal_noise(seed: Any, number: Any, shape: tuple[int, int]) -> jax.Array:
+    """Stretch `number` of a SplitMix64 stream. JAX's own generator can cost more than the model."""
+    size = shape[0] * shape[1]
+    counts = jnp.uint64(number) * size + jnp.arange(size, dtype=jnp.uint64).reshape(shape)
+    bits = seed + counts * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ bits >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> 27) * np.uint64(0x94D049BB133111EB)
+    uniform = ((bits >> 41).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-22 - 1
+    return (2**0.5 * jax.lax.erf_inv(uniform)).astype(float)
+
+
+def draw_seed(rng: np.random.Generator) -> np.uint64:
+    return rng.integers(2**64, dtype=np.uint64)
+
+
 class Langevin(NamedTuple):
     """The BAOAB splitting of Leimkuhler and Matthews (2013), with time step `stride`.
 
@@ -56,7 +70,7 @@ class Langevin(NamedTuple):
     persistence: Any
     heat: Any
     least_reach: Any
-    key: Any
+    seed: Any
 
     def step(self, cloud: Cloud, gradients: jax.Array, number: jax.Array) -> Cloud:
         is_sound = jnp.isfinite(gradients).all(1, keepdims=True)
@@ -68,9 +82,7 @@ class Langevin(NamedTuple):
         is_cut = length > reach
         pull = jnp.where(is_cut, pull * (reach / length), pull)
 
-        key = jax.random.fold_in(as_key(self.key), number)
-        noise = jax.random.normal(key, pull.shape, jnp.float32)
-        noise = jax.lax.optimization_barrier(noise).astype(pull.dtype)
+        noise = normal_noise(self.seed, number, pull.shape)
         kicked = jnp.where(is_sound & ~is_cut, cloud.velocity, 0) + pull
         velocity = (
             self.persistence * kicked + jnp.sqrt(self.heat * (1 - self.persistence**2)) * noise

@@ -6,9 +6,8 @@ import numpy as np
 
 from postbayes.flows import descent
 from postbayes.flows.checks import Outcome, Round, about_descent, about_rounds, compare
-from postbayes.flows.dynamics import Langevin
+from postbayes.flows.dynamics import Langevin, draw_seed
 from postbayes.flows.run import CHUNK_STEPS, Run
-from postbayes.inputs import draw_keys
 
 DEFAULT_STEPS = 10_000
 
@@ -23,9 +22,7 @@ def follow(
 ) -> Outcome:
     field, total = run.field, num_steps or DEFAULT_STEPS
     stride, heat = np.sqrt(2 * step_size * (field.heat or 1)), float(field.heat > 0)
-    rule = Langevin(
-        np.ones(run.points.shape[1]), float(stride), 0.0, heat, np.inf, draw_keys(rng, 1)[0]
-    )
+    rule = Langevin(np.ones(run.points.shape[1]), float(stride), 0.0, heat, np.inf, draw_seed(rng))
     run.plan(total)
 
     def go(end: int, count: int = 1) -> np.ndarray:

@@ -7,11 +7,12 @@ Anything that compiles or imports is timed in a fresh process. Run nothing else 
 
 import argparse
 import multiprocessing
-import resource
+import re
 import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -30,8 +31,8 @@ def seconds(function):
 
 
 def peak_gigabytes():
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    """On Linux. `getrusage` would count the memory of the parent of a fresh process."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
 
 
 def in_fresh_process(function, *args):

@@ -15,6 +15,7 @@ from scipy import stats
 
 import postbayes as pb
 from postbayes.divergences import KL, MMD, Renyi
+from postbayes.flows.dynamics import normal_noise
 from postbayes.kernels import IMQ, RBF
 from tests import scenarios, wells
 
@@ -195,3 +196,11 @@ def test_an_ensemble_whose_loss_has_no_minimum_says_so():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         flow(wells.two_wells, **options).fit()
+
+
+def test_the_noise_is_standard_normal_and_fresh_at_each_step():
+    with jax.enable_x64(True):
+        noise = np.array([normal_noise(np.uint64(7), step, (50, 20)) for step in range(200)])
+    assert stats.kstest(noise.ravel(), "norm").pvalue > 0.01
+    for axis in range(3):
+        assert abs(np.mean(noise * np.roll(noise, 1, axis))) < 4 / np.sqrt(noise.size)
