@@ -30,6 +30,9 @@ parts:
       - file: book/future/15_wrong_priors
       - file: book/future/16_the_regulariser
       - file: book/future/17_beliefs_about_functions
+      - file: book/future/18_deep_ensembles
+      - file: book/future/19_no_prior
+      - file: book/future/20_predictively_oriented
   - caption: Reference
     chapters:
       - file: book/reference/your_own_model
@@ -37,6 +40,7 @@ parts:
       - file: book/reference/defaults
       - file: book/reference/series_defaults
       - file: book/reference/variational_defaults
+      - file: book/reference/particle_defaults
       - file: book/reference/notation
       - file: book/reference/benchmarks
       - file: book/reference/data
