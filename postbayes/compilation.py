@@ -103,6 +103,12 @@ class Program:
         return primitive in operations(self.code.jaxpr)
 
     @property
+    def reads_last_argument(self) -> bool:
+        jaxpr = self.code.jaxpr
+        read = [*(each for step in jaxpr.eqns for each in step.invars), *jaxpr.outvars]
+        return any(each is jaxpr.invars[-1] for each in read)
+
+    @property
     def output_shapes(self) -> Any:
         """The shape and dtype of each output."""
         avals = [variable.aval for variable in self.code.jaxpr.outvars]

@@ -19,7 +19,7 @@ NUM_POINTS, LEVEL = 20, 0.001
 MAX_SAMPLES = 2**20
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class MartingaleCheck:
     """How far a predictive's density is expected to move, from `martingale_check`.
 
@@ -46,6 +46,13 @@ class MartingaleCheck:
     points: np.ndarray
     drift: np.ndarray
     error: np.ndarray
+
+    def __repr__(self) -> str:
+        worst = np.abs(self.drift).argmax()
+        return (
+            f"MartingaleCheck: {'passed' if self.passed else 'failed'}; the density drifts by at "
+            f"most {abs(self.drift[worst]):.2%} ± {self.error[worst]:.2%}"
+        )
 
 
 @in_float64

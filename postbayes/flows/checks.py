@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.compilation import Program
 from postbayes.diagnostics.gradient_discrepancy import stein_products, whitening_of
 from postbayes.flows.field import Field
 from postbayes.losses.likelihood import NegLogLikelihood
@@ -87,6 +88,17 @@ def about_rounds(field: Field, gap: Gap, last: Round) -> Iterator[str]:
             f"{last.faults:.0%} of the flow's steps met a gradient that was too steep or not "
             "finite, which biases it. A funnel does that: write a hierarchy in its non-centred "
             "form, and keep any scale away from 0."
+        )
+
+
+def check_possible(forces: Program, snapshots: np.ndarray) -> None:
+    """A gradient does not see a wall at which the density drops to 0."""
+    judged = snapshots[:: -max(1, len(snapshots) // JUDGED_SNAPSHOTS)]
+    if any(np.isposinf(forces.run(points, 0).total) for points in judged):
+        raise ValueError(
+            "The particles went where the loss is infinite, as when the data's support depends on "
+            "a parameter. A flow cannot see such an edge. Give the parameter a prior that keeps "
+            "every row possible, or use pb.GibbsPosterior or pb.GridPosterior."
         )
 
 

@@ -43,7 +43,7 @@ def whitened(factor: Any, gradients: Any) -> Any:
     return stretch(factor.T, gradients)
 
 
-def normal_noise(seed: Any, number: Any, shape: tuple[int, int]) -> jax.Array:
+def normal_noise(seed: Any, number: Any, shape: tuple[int, ...]) -> jax.Array:
     """Stretch `number` of a SplitMix64 stream. JAX's own generator can cost more than the model."""
     size = shape[0] * shape[1]
     counts = jnp.uint64(number) * size + jnp.arange(size, dtype=jnp.uint64).reshape(shape)

@@ -112,6 +112,7 @@ class ParticleMethod:
                 "The flow blew up, and its particles are not finite. The objective may have no "
                 "minimum: use proper priors and a KL term, or lower `step_size`."
             )
+        checks.check_possible(forces, snapshots)
         for message in doubts:
             warn(message)
         diverging, seed = np.zeros((1, len(points)), bool), int(rng.integers(2**62))

@@ -23,8 +23,8 @@ class PredictivelyOrientedPosterior(ParticleMethod):
 
     .. math:: \lambda \sum_i \ell(p_q, y_i) + \mathrm{KL}(q, \pi).
 
-    It concentrates if the model is right, and stays spread out if a mixture predicts better than
-    any one θ. So its spread measures misfit, and its intervals are no confidence intervals.
+    It concentrates if one θ predicts better than any mixture, and otherwise stays spread out. So
+    its spread measures misfit, and its intervals are no confidence intervals.
 
     Parameters
     ----------
@@ -38,9 +38,10 @@ class PredictivelyOrientedPosterior(ParticleMethod):
 
     Notes
     -----
-    Under the log score, a particle can gain without limit by shrinking a free scale onto one row.
-    That is rare when there are many more rows than particles. Otherwise fix the scale, bound it
-    below, or use `MMD`.
+    Fix the noise's scale if you can. If it is free, a mixture of narrow laws can equal a wide one,
+    so the belief need not concentrate even when the model is right. And under the log score a
+    particle gains without limit by shrinking onto one row; a lower bound on the scale, or `MMD`,
+    prevents that.
 
     `MMD` and `Energy` compare all pairs of particles, at each row unless the rows are iid. They are
     exact for Normal laws and for counts, and otherwise use draws that are fixed for the run.

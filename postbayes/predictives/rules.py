@@ -19,6 +19,9 @@ FISHER_DRAWS = 256
 REFRESH = 1.25
 """The Fisher information is measured anew each time the number of rows grows by this factor."""
 
+FLAT = 0.01
+"""In nats. One sd from a true maximum, the log-likelihood has fallen by about a half."""
+
 
 @dataclass(frozen=True)
 class Empirical:
@@ -149,6 +152,13 @@ class Parametric:
             raise ValueError(
                 "No maximum of the likelihood was found. Give a `start` nearer the data, and make "
                 "sure that the data determine every parameter."
+            )
+        steps = found.point + np.vstack([found.factor.T, -found.factor.T])
+        if (energy.bind(y).map(steps) < found.energy + FLAT).any():
+            raise ValueError(
+                "The likelihood is greatest at an infinite parameter, as when every count is 0, so "
+                "this predictive would never imagine anything else. Use a prior: Bayes' predictive "
+                "as a Recursive, or pb.GibbsPosterior."
             )
         return found.point, found.factor * len(y) ** 0.5
 

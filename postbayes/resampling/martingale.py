@@ -150,7 +150,13 @@ def predictive_resampling(
     if isinstance(predictive, Empirical) and not (loss or statistic):
         statistic = _mean
     completion = Completion.of(predictive, rows, num_steps, bool(loss or statistic))
-    batch, width = _sampler(completion, loss, start, statistic)
+    try:
+        batch, width = _sampler(completion, loss, start, statistic)
+    except (TypeError, IndexError) as error:  # JAX's errors about tracers are of these kinds.
+        raise ValueError(
+            f"`{'loss' if loss else 'statistic'}` failed, with the error above. Write it with "
+            "jax.numpy. It gets the rows as an array, so a table's first column is rows[:, 0]."
+        ) from error
     check_result_size("The draws", num_samples * width, "Lower num_samples.")
     streams, parts = rng.spawn(-(-num_samples // completion.size)), []
     with bars.shown(progress), bars.bar("Resampling", len(streams)) as bar:
@@ -177,6 +183,12 @@ def _sampler(completion: Any, loss: Any, start: Any, statistic: Any) -> tuple[An
         width = _size(completion.imagine.output_shapes.limit)
         return lambda rng: (completion.limits(rng), all_sound), width
     program = Program.trace(statistic, np.zeros((length, *rows.shape[1:])), np.zeros(length))
+    if completion.num_steps is None and not program.reads_last_argument:
+        raise ValueError(
+            "`statistic` ignores its weights. The rows stay the same and only their weights vary, "
+            "so every draw would be equal. Use them, or give a `loss`, such as abs(y - theta) for "
+            "the median."
+        )
     width = _size(program.output_shapes)
     return lambda rng: (for_each(program, *completion.weighted_rows(rng)), all_sound), width
 

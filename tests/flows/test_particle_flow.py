@@ -204,3 +204,11 @@ def test_the_noise_is_standard_normal_and_fresh_at_each_step():
     assert stats.kstest(noise.ravel(), "norm").pvalue > 0.01
     for axis in range(3):
         assert abs(np.mean(noise * np.roll(noise, 1, axis))) < 4 / np.sqrt(noise.size)
+
+
+def test_a_support_that_moves_with_a_parameter_is_refused():
+    def model(y):
+        numpyro.sample("y", dist.Uniform(0, numpyro.sample("top", dist.Pareto(1.0, 1.0))), obs=y)
+
+    with pytest.raises(ValueError, match="loss is infinite"):
+        flow(model).fit(np.random.default_rng(0).uniform(0, 5, 30))

@@ -113,3 +113,21 @@ def test_data_that_it_cannot_follow_get_a_warning():
 def test_bad_data_are_refused(y, message):
     with pytest.raises(ValueError, match=message):
         pb.CopulaDensity().fit(y)
+
+
+def test_normal_data_leave_the_median_as_much_doubt_as_sampling_does():
+    fit = pb.CopulaDensity().fit(np.random.default_rng(0).normal(size=200))
+    sd = fit.resample(num_samples=200, num_steps=2000).quantile(0.5).std()
+    assert 0.9 < sd / np.sqrt(np.pi / 2 / 200) < 1.6
+
+
+def test_a_quantile_is_never_read_from_too_coarse_a_grid():
+    y = np.append(np.random.default_rng(0).normal(size=200), 9999)
+    with pytest.warns(pb.PostBayesWarning):
+        fit = pb.CopulaDensity().fit(y)
+    sizes = {"num_samples": 50, "num_steps": 500}
+    assert abs(fit.resample(**sizes).quantile(0.5).mean() - np.median(y)) < 0.3
+    with pytest.raises(ValueError, match="too coarse"):
+        fit.resample([-500, 0.5, 500], **sizes).quantile(0.5)
+    with pytest.raises(ValueError, match="set num_samples"):
+        fit.resample(500)

@@ -114,3 +114,19 @@ def test_data_as_people_hold_them_give_the_same_draws():
 def test_bad_requests_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         pb.predictive_resampling(Y, **options)
+
+
+def test_an_estimate_at_infinity_is_refused():
+    coin = Parametric(lambda logit: dist.Bernoulli(logits=logit))
+    with pytest.raises(ValueError, match="infinite parameter"):
+        pb.predictive_resampling([1] * 20, coin)
+    assert np.median(pb.predictive_resampling([1] * 19 + [0], coin, num_samples=50).samples) > 1
+
+
+def test_natural_slips_in_a_loss_or_a_statistic_are_named():
+    with pytest.raises(ValueError, match="ignores its weights"):
+        pb.predictive_resampling(Y, statistic=lambda rows, weights: jnp.median(rows))
+    with pytest.raises(ValueError, match=r"jax\.numpy"):
+        pb.predictive_resampling(Y, loss=lambda rows, theta: np.abs(rows - theta))
+    with pytest.raises(ValueError, match="first column"):
+        pb.predictive_resampling(pd.DataFrame({"a": Y, "b": Y}), loss=lambda rows, t: rows["a"] - t)

@@ -15,6 +15,9 @@ from postbayes.tables import read_array
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+COARSE = 0.2
+"""A quantile is not interpolated between two grid points with more probability between them."""
+
 FAINT = 1e-4
 """A peak below this share of a draw's highest is no mode."""
 
@@ -57,9 +60,12 @@ class DensityDraws:
         cdfs = np.maximum.accumulate(self.cdf[:, order], 1)
         if (misses := (cdfs[:, 0] > wanted.min()) | (cdfs[:, -1] < wanted.max())).any():
             raise ValueError(
-                f"In {misses.sum()} of the draws, a quantile lies beyond the grid. Resample on a "
-                "wider one."
+                f"In {misses.sum()} of the draws, a quantile lies beyond the grid. Resample on one "
+                f"that reaches further than {self.grid.min():.3g} to {self.grid.max():.3g}."
             )
+        mean = cdfs.mean(0)
+        if (np.diff(mean, prepend=0, append=1)[np.searchsorted(mean, wanted)] > COARSE).any():
+            raise ValueError("The grid is too coarse near a quantile. Resample on a finer one.")
         found = np.array([np.interp(wanted, cdf, self.grid[order]) for cdf in cdfs])
         return found.reshape(len(cdfs), *np.shape(levels))
 

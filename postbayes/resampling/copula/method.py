@@ -20,7 +20,7 @@ from postbayes.inputs import (
     warn,
 )
 from postbayes.resampling.copula import forward, recursion
-from postbayes.resampling.copula.draws import DensityDraws
+from postbayes.resampling.copula.draws import COARSE, DensityDraws
 from postbayes.tables import read_array
 
 if TYPE_CHECKING:
@@ -30,7 +30,10 @@ MIN_ROWS, MAX_ROWS = 3, 20_000
 SEARCH_UPDATES = 2e7
 """The search for ρ uses as many of the orders as cost this many updates, and at least one."""
 
-RHO_RANGE = 0.05, 0.999
+RHO_RANGE = 0.5**0.5, 0.999
+"""Near a Normal, an update moves the mean 2ρ times as far as it moves the sample's mean, and the
+variance 2ρ² times. A lower ρ may predict well, but it would understate the doubt about them."""
+
 FAR = 5.0
 """In sds. The first predictive has too little mass out there for the updates to build on."""
 
@@ -57,7 +60,8 @@ class CopulaDensity:
     ----------
     rho : "auto" or float
         From 0 to 1, exclusive. Near 1, each update is a narrow bump. "auto" maximises the mean log
-        density of each observation under the predictive from those before it.
+        density of each observation under the predictive from those before it. It stays above 0.707,
+        since a lower ρ gives intervals that are too narrow.
     num_permutations : int
     seed : int or JAX key
     progress : bool
@@ -178,7 +182,8 @@ class CopulaFit:
         Parameters
         ----------
         grid : array_like, optional
-            Where to evaluate them. By default, 200 points that reach one sd past the data.
+            Where to evaluate them. By default, 200 even points that reach one sd past the data,
+            and more at the data's quantiles if those would be too coarse.
         num_samples : int
         num_steps : "auto" or int
             The observations that each draw imagines. Stopping at N in all loses a share n/N of the
@@ -193,7 +198,11 @@ class CopulaFit:
         DensityDraws
         """
         if grid is None:
-            grid = np.linspace(self._values[0] - self._sd, self._values[-1] + self._sd, GRID_POINTS)
+            grid = self._default_grid()
+        elif np.isscalar(grid):
+            raise ValueError(
+                f"`grid` must be a list of points. For {grid!r} draws, set num_samples."
+            )
         if (points := read_array("grid", grid, gaps=False)).ndim > 1:
             raise ValueError(f"`grid` must be one list of points; got shape {points.shape}.")
         count = len(self._values)
@@ -219,6 +228,14 @@ class CopulaFit:
     def plot(self) -> Figure:
         """Draw the density with its bands, from the default `resample`."""
         return self.resample().plot()
+
+    def _default_grid(self) -> np.ndarray:
+        grid = np.linspace(self._values[0] - self._sd, self._values[-1] + self._sd, GRID_POINTS)
+        if np.diff(self.cdf(grid)).max() < COARSE / 2:
+            return grid
+        levels = np.linspace(0, 1, GRID_POINTS)
+        grid = np.union1d(grid, np.quantile(self._values, levels))
+        return np.union1d(grid, np.interp(levels, self.cdf(grid), grid))
 
     @in_float64
     def _at(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
