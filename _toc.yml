@@ -42,6 +42,7 @@ parts:
       - file: book/reference/variational_defaults
       - file: book/reference/particle_defaults
       - file: book/reference/notation
+      - file: book/reference/glossary
       - file: book/reference/benchmarks
       - file: book/reference/data
       - file: book/reference/contributing

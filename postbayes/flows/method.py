@@ -33,7 +33,8 @@ class ParticleFlow(ParticleMethod):
         A NumPyro model whose latent sites are continuous. The flow is in NumPyro's unconstrained
         coordinates.
     loss : loss, function or dict of them by site
-    divergence : KL(), MMD(), a weighted sum of them, or None
+    divergence : one of pb.divergences, or None
+        ``KL()``, ``MMD()``, or a weighted sum of them.
     learning_rate : float or dict of floats by site
         λ, at least 0. It is not the step size.
     num_particles : "auto" or int

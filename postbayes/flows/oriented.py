@@ -31,7 +31,8 @@ class PredictivelyOrientedPosterior(ParticleMethod):
     model : callable
         A NumPyro model whose latent sites are continuous. Each row of each observed site is
         mixed on its own. A `loss_term` has no law to mix, and is averaged as usual.
-    loss : NegLogLikelihood(), MMD(), Energy(), or a dict of them by site
+    loss : loss, or a dict of them by site
+        ``NegLogLikelihood()``, ``MMD()`` or ``Energy()``.
     learning_rate, num_particles, num_steps, step_size, start, batch_size, row_args
     num_samples, num_frames, seed, progress
         As for `ParticleFlow`, on whose engine it runs.
