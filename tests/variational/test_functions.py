@@ -86,8 +86,9 @@ def test_the_kernel_is_matern_and_its_handwritten_slopes_are_right():
     np.testing.assert_allclose(jax.jit(jax.grad(total))(flat), slopes, atol=1e-4)
 
 
-@pytest.mark.parametrize(("noise_sd", "rate"), [(0.1, 1), (0.3, 1), (0.1, 3)])
+@pytest.mark.parametrize(("noise_sd", "rate"), [(0.1, 1), (0.3, 1), (0.1, 0.3)])
 def test_one_layer_is_the_exact_gp_at_its_hyperparameters(noise_sd, rate):
+    """Above a rate of 1 there is no optimum to compare with, since the noise would shrink to 0."""
     y = np.sin(X) + noise_sd * NOISE
     fit = Single(learning_rate=rate, num_inducing=60).fit(X, y)
     found = fit.summary()
@@ -95,8 +96,8 @@ def test_one_layer_is_the_exact_gp_at_its_hyperparameters(noise_sd, rate):
     peer = GaussianProcessRegressor(kernel, alpha=fit.noise_var / rate, optimizer=None)
     means, sds = peer.fit(X[:, None], y - y.mean()).predict(GRID[:, None], return_std=True)
     mean, var = fit.predict(GRID)
-    np.testing.assert_allclose((mean - y.mean() - means) / sds, 0, atol=0.05)
-    np.testing.assert_allclose(np.sqrt(var), sds, rtol=0.05)
+    np.testing.assert_allclose((mean - y.mean() - means) / sds, 0, atol=0.02)
+    np.testing.assert_allclose(np.sqrt(var), sds, rtol=0.02)
 
 
 def test_one_layer_finds_the_marginal_likelihoods_maximum():

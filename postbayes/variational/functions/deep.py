@@ -44,7 +44,8 @@ class DeepGP:
         wrong, take 0.2 or more. A peak that only a few rows show may be taken for outliers.
     divergence : KL(), Renyi(alpha), or sums and multiples of them
     learning_rate : float
-        λ, above 0. It is not the optimiser's step size.
+        λ, above 0. It is not the optimiser's step size. Above 1, keep `num_inducing` well below
+        the number of rows, or the fit will shrink the noise and pass through every row.
     num_layers : int
         Up to 8. One layer is a sparse variational GP. The kernels are Matérn-5/2, with a
         lengthscale for each input, and an inner layer is as wide as X.
