@@ -212,3 +212,19 @@ def test_a_support_that_moves_with_a_parameter_is_refused():
 
     with pytest.raises(ValueError, match="loss is infinite"):
         flow(model).fit(np.random.default_rng(0).uniform(0, 5, 30))
+
+
+@pytest.mark.parametrize("size", [3, 12])
+def test_a_step_repels_as_the_kernel_says_in_few_dimensions_and_in_many(size):
+    def model():
+        theta = numpyro.sample("theta", dist.Normal(0, 1).expand([size]))
+        pb.loss_term("loss", 0 * theta.sum())
+
+    start = np.random.default_rng(0).normal(size=(5, size))
+    gaps = start[:, None] - start
+    push = np.mean(gaps / 9 * np.exp(-np.sum(gaps**2, 2, keepdims=True) / 18), 1)
+    pull = start / 10 * 0.9 ** (size / 2) * np.exp(-np.sum(start**2, 1, keepdims=True) / 20)
+    options = {"start": {"theta": start}, "step_size": 0.1, "num_steps": 1}
+    with warnings.catch_warnings(action="ignore"):
+        moved = flow(model, divergence=MMD(RBF(3.0)), **options).fit().particles["theta"]
+    np.testing.assert_allclose(moved, start + 0.1 * 2 * (push - pull), atol=1e-10)
