@@ -105,8 +105,7 @@ class Program:
     @property
     def reads_last_argument(self) -> bool:
         jaxpr = self.code.jaxpr
-        read = [*(each for step in jaxpr.eqns for each in step.invars), *jaxpr.outvars]
-        return any(each is jaxpr.invars[-1] for each in read)
+        return any(each is jaxpr.invars[-1] for each in _read(jaxpr.eqns, jaxpr.outvars))
 
     @property
     def output_shapes(self) -> Any:
@@ -169,6 +168,11 @@ def _interned(code: _Code) -> _Code:
     return code
 
 
+def _read(steps: Any, outputs: Any) -> list[Any]:
+    """The variables and literals that these steps and outputs use."""
+    return [*(each for step in steps for each in step.invars), *outputs]
+
+
 @functools.cache
 def _split(code: _Code, num_bound: int) -> tuple[_Code, _Code]:
     """The steps that need only what is bound or constant, and the rest, which read them."""
@@ -180,7 +184,7 @@ def _split(code: _Code, num_bound: int) -> tuple[_Code, _Code]:
         is_early = all(isinstance(each, Literal) or each in known for each in step.invars)
         (early if is_early else late).append(step)
         known.update(step.outvars if is_early else ())
-    read = [*(each for step in late for each in step.invars), *jaxpr.outvars]
+    read = _read(late, jaxpr.outvars)
     passed = list(dict.fromkeys(e for e in read if not isinstance(e, Literal) and e in known))
     first = jaxpr.replace(invars=jaxpr.invars[:num_bound], eqns=early, outvars=passed)
     second = jaxpr.replace(constvars=passed, invars=jaxpr.invars[num_bound:], eqns=late)

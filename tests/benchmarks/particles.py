@@ -7,7 +7,6 @@ compiled scan in double precision, on NumPyro's own potential. "Plain" is a step
 as theirs is, and "auto" also whitens. Run nothing else meanwhile.
 """
 
-import argparse
 import warnings
 
 import jax
@@ -20,7 +19,7 @@ from numpyro.infer.util import initialize_model
 
 import postbayes as pb
 from postbayes.divergences import KL, MMD
-from tests.benchmarks.speed import in_fresh_process, peak_gigabytes, seconds
+from tests.benchmarks.speed import in_fresh_process, peak_gigabytes, run_studies, seconds
 from tests.benchmarks.variational import linear, network, table
 
 GRID = np.linspace(5, 40, 200)
@@ -135,10 +134,4 @@ def memory():
 
 
 if __name__ == "__main__":
-    studies = {"steps": steps, "copula": copula, "memory": memory}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("studies", nargs="*", default=list(studies))
-    warnings.simplefilter("ignore", pb.PostBayesWarning)
-    with jax.enable_x64(True):
-        for name in parser.parse_args().studies:
-            studies[name]()
+    run_studies(__doc__, steps, copula, memory)

@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -38,6 +39,17 @@ def peak_gigabytes():
 def in_fresh_process(function, *args):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
+
+
+def run_studies(description, *functions):
+    """Those that the command line names, or all, in double precision and with no warnings."""
+    studies = {function.__name__: function for function in functions}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("studies", nargs="*", default=list(studies))
+    warnings.simplefilter("ignore", pb.PostBayesWarning)
+    with jax.enable_x64(True):
+        for name in parser.parse_args().studies:
+            studies[name]()
 
 
 def fitter(method, model, *data):

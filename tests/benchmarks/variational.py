@@ -6,9 +6,6 @@ Both are warm and in double precision. Ours is the slope of a whole fit's time i
 theirs is a compiled scan of `SVI.update`. Run nothing else meanwhile.
 """
 
-import argparse
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +15,7 @@ from numpyro.infer import SVI, Trace_ELBO, autoguide
 
 import postbayes as pb
 from postbayes.divergences import KL, Renyi
-from tests.benchmarks.speed import seconds
+from tests.benchmarks.speed import run_studies, seconds
 
 PEERS = {"mean_field": autoguide.AutoNormal, "full_rank": autoguide.AutoMultivariateNormal}
 
@@ -89,10 +86,4 @@ def rows():
 
 
 if __name__ == "__main__":
-    studies = {"steps": steps, "rows": rows}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("studies", nargs="*", default=list(studies))
-    warnings.simplefilter("ignore", pb.PostBayesWarning)
-    with jax.enable_x64(True):
-        for name in parser.parse_args().studies:
-            studies[name]()
+    run_studies(__doc__, steps, rows)
