@@ -34,7 +34,9 @@ sphinx:
     - sphinx_proof
   local_extensions:
     chapter_numbers: book/_ext
+    concurrent_execution: book/_ext
     launch_buttons: book/_ext
+    term_index: book/_ext
   recursive_update: true  # or html_theme_options below would drop the launch buttons
   config:
     autodoc_member_order: bysource

@@ -9,12 +9,10 @@ a `Program` as an argument, and compile again only when its operations differ.
 from __future__ import annotations
 
 import functools
-import os
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +20,7 @@ import numpy as np
 from jax._src import dtypes
 from jax.extend.core import Literal
 
-from postbayes.inputs import in_float64
-
-S = TypeVar("S")
-T = TypeVar("T")
+from postbayes.devices import to_host
 
 MAX_PROGRAMS = 128
 """About a dozen fits' worth, each of a new model or size. JAX never frees compiled code by itself,
@@ -82,15 +77,15 @@ class Program:
 
     def run(self, *arguments: Any) -> Any:
         """Compile and call, returning NumPy arrays."""
-        return jax.device_get(_call(self, *arguments))
+        return to_host(_call(self, *arguments))
 
     def map(self, *stacks: Any) -> Any:
         """Call on each slice along the first axis, one at a time, returning NumPy arrays."""
-        return jax.device_get(_map(self, stacks))
+        return to_host(_map(self, stacks))
 
     def sum(self, *stacks: Any) -> Any:
         """Add up what `map` would return, without holding it."""
-        return jax.device_get(_sum(self, stacks))
+        return to_host(_sum(self, stacks))
 
     @property
     def width(self) -> int:
@@ -206,16 +201,6 @@ def _steps(jaxpr: Any) -> Iterator[Any]:
         for value in step.params.values():
             if hasattr(value, "eqns"):
                 yield from _steps(getattr(value, "jaxpr", value))
-
-
-def in_parallel(function: Callable[[S], T], items: Iterable[S]) -> Iterator[T]:
-    """Map a compiled function over the cores, in float64, returning NumPy arrays.
-
-    `function` must not run a NumPyro model, whose handlers live on one global stack.
-    """
-    task = in_float64(lambda item: jax.device_get(function(item)))
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        yield from pool.map(task, items)
 
 
 def _fingerprint(jaxpr: Any) -> Hashable:

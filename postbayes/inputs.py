@@ -6,7 +6,7 @@ import functools
 import inspect
 import numbers
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -107,3 +107,10 @@ def draw_keys(rng: np.random.Generator, count: int) -> np.ndarray:
 def as_key(data: Any) -> jax.Array:
     """The JAX key for one row of `draw_keys`."""
     return jax.random.wrap_key_data(data, impl="threefry2x32")
+
+
+def copy_mappings(method: Any, *options: str) -> None:
+    """Give a frozen method its own copy of these options, safe from the user's later edits."""
+    for option in options:
+        if isinstance(value := getattr(method, option), Mapping):
+            object.__setattr__(method, option, dict(value))

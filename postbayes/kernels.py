@@ -148,3 +148,17 @@ class IMQ(RadialKernel):
     def _derivatives(self, r_squared: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         value = self._profile(r_squared)
         return value, -(value**3) / 2, 3 * value**5 / 4
+
+
+@jax.custom_jvp
+def matern(squares: jax.Array) -> jax.Array:
+    """The Matérn-5/2 correlation at these squared distances, which rounding may make negative."""
+    distance = jnp.sqrt(5 * jnp.maximum(squares, 0))
+    return (1 + distance + distance**2 / 3) * jnp.exp(-distance)
+
+
+@matern.defjvp
+def _matern_slope(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The chain rule would pass through the square root, which has no slope at 0."""
+    distance = jnp.sqrt(5 * jnp.maximum(primals[0], 0))
+    return matern(*primals), -5 / 6 * (1 + distance) * jnp.exp(-distance) * tangents[0]

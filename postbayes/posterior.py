@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,6 +19,7 @@ from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model import predictive
 from postbayes.model.modes import Candidate
 from postbayes.model.target import Losses, Rates, Target
+from postbayes.overview import Overview
 from postbayes.plot.posterior import plot_posterior
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class Statistics(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Posterior:
+class Posterior(Overview):
     """Draws from a posterior, and what they say about the data. A method's ``fit`` makes one.
 
     Fields with a value for each row are dicts by site if several sites are observed. A field
@@ -258,15 +258,6 @@ class Posterior:
         weights, outliers = self._by_site(self.weights), self._by_site(self.outliers)
         kept = {name: weights > 0 for name, weights in self._source.target.weights.items()}
         return plot_posterior(samples, weights, outliers, kept, self._curves())
-
-    def __repr__(self) -> str:
-        table, notes = self._overview()
-        return "\n".join([*notes, table.to_string(float_format="{:.4g}".format)])
-
-    def _repr_html_(self) -> str:
-        table, notes = self._overview()
-        lines = "<br>".join(map(html.escape, notes))
-        return f"<div><p>{lines}</p>{table.to_html(float_format='{:.4g}'.format)}</div>"
 
     def _overview(self) -> tuple[pd.DataFrame, list[str]]:
         table = self.summary()

@@ -8,9 +8,10 @@ import inspect
 import json
 import sys
 from collections.abc import Mapping
+from functools import cached_property
 from inspect import Parameter
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 
 import pytest
 
@@ -232,3 +233,29 @@ def test_recording_accepts_an_addition_and_refuses_a_break(tmp_path):
 
 if __name__ == "__main__":
     record(describe("postbayes", postbayes), SNAPSHOT)
+
+
+def public_objects(name="postbayes", module=postbayes):
+    for member in module.__all__:
+        value = getattr(module, member)
+        if inspect.ismodule(value):
+            yield from public_objects(f"{name}.{member}", value)
+        elif callable(value):
+            yield f"{name}.{member}", value
+
+
+def test_every_public_function_and_class_has_an_example_of_its_own():
+    assert [name for name, value in public_objects() if ">>> " not in (value.__doc__ or "")] == []
+
+
+def test_every_public_method_and_property_has_a_docstring():
+    bare = [
+        f"{name}.{key}"
+        for name, cls in public_objects()
+        if inspect.isclass(cls)
+        for key, member in inspect.getmembers(cls)
+        if f"{name}.{key}" in describe(name, cls)
+        and isinstance(member, FunctionType | property | cached_property)
+        and not inspect.getdoc(member)
+    ]
+    assert bare == []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,6 +20,7 @@ from postbayes.distributions.exponential import ExponentialFamily
 from postbayes.distributions.parameters import Prior, Region
 from postbayes.inputs import check_count, check_result_size, in_float64, seed_words, warn
 from postbayes.losses.stein import KernelStein, SteinLoss
+from postbayes.overview import Overview
 from postbayes.plot.posterior import plot_density, plot_posterior
 from postbayes.posterior import MAX_REPR_ROWS, interval_tails, shown_table
 
@@ -41,7 +41,7 @@ LONG_RUN = 20
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class ConjugateFit:
+class ConjugateFit(Overview):
     """A Gaussian posterior, perhaps cut to a constraint. `ConjugatePosterior` makes one.
 
     Attributes
@@ -222,15 +222,6 @@ class ConjugateFit:
         if is_scalar:
             plot_density(figure, self._kept.ravel(), lambda grid: self.pdf(grid, draws[:400]))
         return figure
-
-    def __repr__(self) -> str:
-        table, notes = self._overview()
-        return "\n".join([*notes, table.to_string(float_format="{:.4g}".format)])
-
-    def _repr_html_(self) -> str:
-        table, notes = self._overview()
-        lines = "<br>".join(map(html.escape, notes))
-        return f"<div><p>{lines}</p>{table.to_html(float_format='{:.4g}'.format)}</div>"
 
     def _overview(self) -> tuple[pd.DataFrame, list[str]]:
         kind = "Gaussian" if self._law.is_whole else "Truncated Gaussian"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,6 +22,7 @@ from postbayes.diagnostics.refitting import (
 from postbayes.inputs import in_float64, warn
 from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model.target import Target
+from postbayes.overview import Overview
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -74,7 +74,7 @@ class _Belief(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Comparison:
+class Comparison(Overview):
     """A robust posterior beside ordinary Bayes. `compare` makes one.
 
     A row is *doubted* if the robust fit flags it, or gives it a weight below 0.1. Rows carry the
@@ -145,14 +145,6 @@ class Comparison:
                 f"`parameters` must be 1 to {MAX_SHOWN} of {_listed(known)}; got {labels}."
             )
         return plot_comparison(self.table.loc[labels], self.dropped, self.added)
-
-    def __repr__(self) -> str:
-        table, notes = self._overview()
-        return "\n".join([*notes, table.to_string()])
-
-    def _repr_html_(self) -> str:
-        table, notes = self._overview()
-        return f"<div><p>{'<br>'.join(map(html.escape, notes))}</p>{table.to_html()}</div>"
 
     def _overview(self) -> tuple[pd.DataFrame, list[str]]:
         import pandas as pd

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from postbayes.diagnostics import convergence, pareto
 from postbayes.diagnostics.held_out import HeldOut, held_out
 from postbayes.diagnostics.refitting import row_index, source_of
 from postbayes.inputs import in_float64, seed_words, warn
+from postbayes.overview import Overview
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,7 +29,7 @@ MAX_LISTED = 8
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class LeaveOneOut:
+class LeaveOneOut(Overview):
     """How well a posterior predicts each row from all the others. `loo` makes one.
 
     Attributes
@@ -104,19 +104,12 @@ class LeaveOneOut:
         lines = {name: _total_and_error(values) for name, values in scores.items()}
         return pd.DataFrame.from_dict(lines, orient="index", columns=["total", "standard_error"])
 
-    def __repr__(self) -> str:
-        return f"{self._heading()}\n{self.summary().to_string(float_format='{:.4g}'.format)}"
-
-    def _repr_html_(self) -> str:
-        table = self.summary().to_html(float_format="{:.4g}".format)
-        return f"<div><p>{html.escape(self._heading())}</p>{table}</div>"
-
-    def _heading(self) -> str:
+    def _overview(self) -> tuple[pd.DataFrame, list[str]]:
         shapes = np.concatenate([table["pareto_k"] for table in self._tables.values()])
-        return (
+        return self.summary(), [
             f"Leave-one-out over {len(shapes)} rows, of which {np.sum(shapes > self._limit)} "
             f"have a Pareto k above {self._limit:.2g}"
-        )
+        ]
 
     def _scores(self) -> dict[str, np.ndarray]:
         tables = [self._tables[name] for name in sorted(self._tables)]

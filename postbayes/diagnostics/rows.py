@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from postbayes import progress
-from postbayes.compilation import in_parallel
+from postbayes.devices import in_parallel
 from postbayes.inputs import as_key, draw_keys
 from postbayes.losses.density_power import DensityPowerLoss
 from postbayes.losses.rows import Rows
@@ -43,7 +43,7 @@ def thin(points: np.ndarray, count: int) -> np.ndarray:
     return merged[np.arange(count) * len(merged) // count]
 
 
-def positions(flags: np.ndarray) -> np.ndarray:
+def positions(flags: Any) -> np.ndarray:
     """Where `flags` is true. Rows with several axes give a line of indices each."""
     return np.argwhere(flags) if flags.ndim > 1 else np.flatnonzero(flags)
 

@@ -23,7 +23,14 @@ from postbayes.exact.refinement import automatic_mesh
 from postbayes.exact.result import GridResult
 from postbayes.exact.solved import SolvedMesh
 from postbayes.exact.surface import Surface
-from postbayes.inputs import check_count, check_result_size, in_float64, seed_words, warn
+from postbayes.inputs import (
+    check_count,
+    check_result_size,
+    copy_mappings,
+    in_float64,
+    seed_words,
+    warn,
+)
 from postbayes.learning_rates.base import check_fixed_rates
 from postbayes.losses.base import LossLike
 from postbayes.losses.likelihood import NegLogLikelihood
@@ -118,9 +125,7 @@ class GridPosterior:
         check_count("num_samples", self.num_samples, 4)
         seed_words(self.seed)
         object.__setattr__(self, "grid", read_grid(self.grid))
-        for option in ("loss", "learning_rate"):
-            if isinstance(value := getattr(self, option), Mapping):
-                object.__setattr__(self, option, dict(value))  # Safe from later edits.
+        copy_mappings(self, "loss", "learning_rate")
 
     @in_float64
     def fit(self, /, *args: Any, **kwargs: Any) -> GridResult:

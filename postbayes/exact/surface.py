@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from postbayes.compilation import Program, in_parallel
+from postbayes.compilation import Program
+from postbayes.devices import in_parallel
 from postbayes.model import latents
 from postbayes.model.bound import Evaluation, Run
 from postbayes.model.handler import tempered

@@ -19,7 +19,14 @@ from postbayes.flows.penalty import repulsions, split_divergence
 from postbayes.flows.result import ParticlePosterior
 from postbayes.flows.run import Run
 from postbayes.flows.start import Start, begin, pulled_in
-from postbayes.inputs import check_count, check_positive, check_result_size, seed_words, warn
+from postbayes.inputs import (
+    check_count,
+    check_positive,
+    check_result_size,
+    copy_mappings,
+    seed_words,
+    warn,
+)
 from postbayes.learning_rates.base import check_fixed_rates
 from postbayes.losses.base import LossLike
 from postbayes.losses.kernel_scores import PairwiseScore
@@ -80,9 +87,7 @@ class ParticleMethod:
             check_count("num_frames", self.num_frames, 2)
         seed_words(self.seed)
         object.__setattr__(self, "row_args", read_row_args(self.batch_size, self.row_args))
-        for option in ("loss", "learning_rate", "start"):
-            if isinstance(value := getattr(self, option), Mapping):
-                object.__setattr__(self, option, dict(value))  # Safe from later edits.
+        copy_mappings(self, "loss", "learning_rate", "start")
 
     def _flow(
         self, target: Target, divergence: Divergence | None, mixed: tuple[str, ...] = ()
@@ -94,7 +99,7 @@ class ParticleMethod:
             count = self._count(field)
             is_literal = self.step_size != "auto" and self.start == "auto"
             start = begin(field, "prior" if is_literal else self.start, count, rng)
-            forces = start.field.program(count)
+            forces = start.field.on_all_devices(start.points).program(count)
             points = pulled_in(forces, start.points, target.start.point)
             with progress.bar("Moving the particles", 0) as bar:
                 run = Run(start.field, forces, Cloud.at(points), self.num_frames or 0, bar)

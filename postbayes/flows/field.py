@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from postbayes.compilation import Program
+from postbayes.devices import divided, mesh_for
 from postbayes.flows import mixture
 from postbayes.flows.penalty import Repulsion
 from postbayes.inputs import check_result_size
@@ -41,7 +43,8 @@ class Field:
     """`heat` is the weight of KL. The sites in `mixed` score the particles' mixture.
 
     At `anchor`, a mode for all the rows, a batch's gradient is pure noise. Taking that off
-    every particle's gradient leaves little noise near the mode.
+    every particle's gradient leaves little noise near the mode. A `mesh` divides the particles
+    between its devices.
     """
 
     target: Target
@@ -52,6 +55,11 @@ class Field:
     repulsions: list[Repulsion] = field(default_factory=list)
     mixed: tuple[str, ...] = ()
     anchor: np.ndarray | None = None
+    mesh: Mesh | None = None
+
+    def on_all_devices(self, points: np.ndarray) -> Field:
+        mesh = mesh_for((self._fixed, points))
+        return self if mesh is None else replace(self, mesh=mesh)
 
     @property
     def is_interacting(self) -> bool:
@@ -110,6 +118,7 @@ class Field:
         return program.bind(points).sum(np.arange(count)).gradients / count
 
     def _forces(self, block: int, fixed: Any, points: jax.Array, number: jax.Array) -> Forces:
+        points = divided(points, self.mesh)
         data, by_site, rates, (heat, repulsions, anchor) = fixed
         if self.batches:
             data, by_site = self.batches.window(data, by_site, number)
@@ -147,7 +156,9 @@ class Field:
             )
         else:
             stack = points if anchor is None else jnp.vstack([points, anchor])
-            energies, gradients = _in_blocks(jax.value_and_grad(own_energy), stack, block)
+            energies, gradients = _in_blocks(
+                jax.value_and_grad(own_energy), stack, block, self.mesh
+            )
             if anchor is not None:
                 energies, gradients = energies[:-1], gradients[:-1] - gradients[-1:]
             total = energies.sum()
@@ -158,12 +169,16 @@ class Field:
         return jax.tree.map(lambda each: each / heat, forces) if self.heat else forces
 
 
-def _in_blocks(function: Any, stack: jax.Array, block: int) -> Any:
+def _in_blocks(function: Any, stack: jax.Array, block: int, mesh: Mesh | None) -> Any:
     """Padded to whole blocks, since a remainder would compile the model a second time."""
-    if block >= len(stack):
-        return jax.vmap(function)(stack)
-    num_blocks = -(-len(stack) // block)
-    block = -(-len(stack) // num_blocks)
-    padded = stack[np.minimum(np.arange(num_blocks * block), len(stack) - 1)]
-    results = jax.lax.map(function, padded, batch_size=block)
-    return jax.tree.map(lambda each: each[: len(stack)], results)
+    count, num_devices = len(stack), mesh.size if mesh else 1
+    num_blocks = -(-count // (block * num_devices))
+    block = -(-count // (num_blocks * num_devices)) * num_devices
+    padded = jnp.pad(stack, ((0, num_blocks * block - count), (0, 0)), "edge")
+    if num_blocks == 1:
+        results = jax.vmap(function)(divided(padded, mesh))
+        return jax.tree.map(lambda each: each[:count], results)
+    # Each block takes particles from all along the stack, so that none leaves its device.
+    blocks = divided(padded.reshape(block, num_blocks, -1).swapaxes(0, 1), mesh, 1)
+    results = jax.lax.map(jax.vmap(function), blocks)
+    return jax.tree.map(lambda each: jax.lax.collapse(each.swapaxes(0, 1), 0, 2)[:count], results)

@@ -29,8 +29,9 @@ SHARED_DRAWS, OWN_DRAWS = 16, 2
 def check_score(loss: Loss) -> None:
     if not isinstance(loss, NegLogLikelihood | PairwiseScore):
         raise ValueError(
-            f"{loss!r} cannot score a mixture. Use NegLogLikelihood(), MMD() or Energy() from "
-            "pb.losses, or give this loss to pb.ParticleFlow, which averages it."
+            f"{loss!r} cannot score a mixture from its members and their pairs. Use "
+            "NegLogLikelihood(), MMD() or Energy() from pb.losses, or give this loss to "
+            "pb.ParticleFlow, which averages it."
         )
 
 

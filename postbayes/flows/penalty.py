@@ -31,9 +31,9 @@ def split_divergence(divergence: Divergence | None) -> tuple[float, list[tuple[f
     terms = [(float(weight), part) for weight, part in divergence._terms if weight > 0]
     if others := [part for _, part in terms if not isinstance(part, KL | MMD)]:
         raise ValueError(
-            f"{others[0]!r} has no particle flow. Those that have one are KL(), MMD(), their "
-            "sums and multiples, and None, which is the deep ensemble. For any other divergence, "
-            "use pb.GVI or pb.GridPosterior."
+            f"{others[0]!r} has no particle flow, since particles alone do not give its gradient. "
+            "Those that have one are KL(), MMD(), their sums and multiples, and None, which is the "
+            "deep ensemble. For any other divergence, use pb.GVI."
         )
     heat = sum(weight for weight, part in terms if isinstance(part, KL))
     return heat, [(weight, part.kernel) for weight, part in terms if isinstance(part, MMD)]

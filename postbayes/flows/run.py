@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from postbayes.compilation import Program
+from postbayes.devices import to_host
 from postbayes.flows.dynamics import Cloud, advance
 from postbayes.flows.field import Field
 
@@ -52,9 +53,7 @@ class Run:
         for stop in sorted(stops):
             while self.clock < stop:
                 last = min(stop, self.clock + CHUNK_STEPS)
-                self.cloud = jax.block_until_ready(
-                    advance(self.forces, rule, self.cloud, self.clock, last)
-                )
+                self.cloud = to_host(advance(self.forces, rule, self.cloud, self.clock, last))
                 self.bar.update(last - self.clock)
                 self.clock = last
             if stop in self.marks:

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from postbayes import progress
-from postbayes.compilation import Program, in_parallel
+from postbayes.compilation import Program
+from postbayes.devices import in_parallel
 from postbayes.inputs import as_key, draw_keys
 from postbayes.kernels import IMQ
 from postbayes.losses.spread import robust_sd

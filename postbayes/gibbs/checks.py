@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from scipy.special import chdtri
 
 from postbayes.diagnostics.convergence import r_hat
 from postbayes.diagnostics.rows import positions
@@ -30,12 +31,15 @@ ENOUGH_ROWS = 50
 
 MAX_R_HAT = 1.05
 
+CONFLICT_CHANCE, PROBE = 1e-3, 0.01
+
 
 def doubts(attempt: Attempt, modes: Sequence[Mode]) -> Iterator[str]:
     """One message for each thing that is wrong."""
     yield from _about_sites(attempt)
     yield from _about_factors(attempt)
     yield from list(_about_rivals(attempt, modes)) or _about_clusters(attempt)
+    yield from _about_prior(attempt)
     yield from _about_width(attempt)
     yield from _about_chains(attempt)
 
@@ -165,6 +169,30 @@ def _is_tighter(attempt: Attempt, rival: int) -> bool:
         if np.exp(-gain * (1 + gamma) / (gamma * size)) < limit:
             return True
     return False
+
+
+def _about_prior(attempt: Attempt) -> Iterator[str]:
+    """A prior that drags the fit makes the rows disagree, which lowers the rate, and so on.
+
+    If a Normal prior is right, its squared pull in posterior sds is at most χ²/4. Twice that is
+    allowed, for other priors.
+    """
+    mode, target, scoring = attempt.plan.laplace, attempt.target, attempt.scoring
+    if mode is None or len(scoring.fixed_rates) == len(scoring.losses):
+        return
+
+    def log_prior(point: np.ndarray) -> float:
+        return target.reporter.run((point - target.start.point) / target.start.spread).log_prior
+
+    heights = np.array([log_prior(mode.point + PROBE * axis) for axis in mode.factor.T])
+    pull = (heights - log_prior(mode.point)) / PROBE
+    if pull @ pull > chdtri(len(pull), CONFLICT_CHANCE) / 2 and not target.has_local_effects:
+        shifts = np.abs(mode.factor @ pull) / np.linalg.norm(mode.factor, axis=1)
+        yield (
+            f"The prior and the data conflict: the prior moves {_site_at(attempt, shifts)!r} by "
+            f"{shifts.max():.1f} posterior sds, and an automatic learning rate adds to its pull. "
+            "Check that prior, or compare with pb.PosteriorBootstrap, which ignores it."
+        )
 
 
 def _about_width(attempt: Attempt) -> Iterator[str]:

@@ -18,7 +18,14 @@ from postbayes.gibbs.evenness import uneven_sites
 from postbayes.gibbs.result import as_posterior
 from postbayes.gibbs.rules import apply_rule
 from postbayes.gibbs.scoring import Scoring
-from postbayes.inputs import check_count, check_result_size, in_float64, seed_words, warn
+from postbayes.inputs import (
+    check_count,
+    check_result_size,
+    copy_mappings,
+    in_float64,
+    seed_words,
+    warn,
+)
 from postbayes.learning_rates.base import Rule
 from postbayes.losses.base import LossLike
 from postbayes.losses.log_gamma import SCALAR_GAMMA, LogGammaDivergence
@@ -131,9 +138,7 @@ class GibbsPosterior:
         check_count("num_warmup", self.num_warmup, 0)
         check_count("num_chains", self.num_chains, 1)
         seed_words(self.seed)
-        for option in ("loss", "learning_rate"):
-            if isinstance(value := getattr(self, option), Mapping):
-                object.__setattr__(self, option, dict(value))  # Safe from later edits.
+        copy_mappings(self, "loss", "learning_rate")
 
     @in_float64
     def fit(self, /, *args: Any, **kwargs: Any) -> Posterior:

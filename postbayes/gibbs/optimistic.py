@@ -12,11 +12,19 @@ import numpy as np
 from postbayes import progress
 from postbayes.gibbs.optimistic_radius import at_auto_radius
 from postbayes.gibbs.optimistic_steps import MAX_ROUNDS, TOLERANCE, Alternation, State
-from postbayes.inputs import check_count, check_positive, in_float64, seed_words, warn
+from postbayes.inputs import (
+    check_count,
+    check_positive,
+    copy_mappings,
+    in_float64,
+    seed_words,
+    warn,
+)
 from postbayes.model import sites
 from postbayes.model.modes import MAX_PARAMETERS, NUM_STARTS
 from postbayes.model.predictive import constrain
 from postbayes.model.target import Target
+from postbayes.posterior import read_only
 
 MAX_RESTARTS = 10_000
 
@@ -60,9 +68,7 @@ class OptimisticFit:
     divergence: float
 
     def __post_init__(self) -> None:
-        for leaf in jax.tree.leaves((self.params, self.weights)):
-            if isinstance(leaf, np.ndarray):
-                leaf.flags.writeable = False
+        read_only((self.params, self.weights))
 
     def __repr__(self) -> str:
         radius = jax.tree.map(lambda value: float(f"{value:.3g}"), self.radius)
@@ -137,8 +143,8 @@ class OptimisticLikelihood:
 
     def __post_init__(self) -> None:
         sites.check_model(self.model)
+        copy_mappings(self, "radius")
         if isinstance(self.radius, Mapping):
-            object.__setattr__(self, "radius", dict(self.radius))  # Safe from later edits.
             for radius in self.radius.values():
                 _check_radius(radius)
         elif not (isinstance(self.radius, str) and self.radius == "auto"):

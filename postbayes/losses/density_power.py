@@ -16,7 +16,7 @@ from postbayes.losses.rows import Rows
 from postbayes.losses.simulation import EstimatedLoss, log_density_of
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class DensityPowerLoss(Loss):
     """A loss built from p(y)^b and the power integral I = ∫p^(1+b)."""
 

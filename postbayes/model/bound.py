@@ -206,6 +206,15 @@ class Evaluation(NamedTuple):
         return sum(terms, jnp.zeros(()))
 
 
+def site_log_density(site: Any, unconstrained: jax.Array | None = None) -> jax.Array:
+    """A site's share of the log prior, with its Jacobian if it has an unconstrained value."""
+    total = multiply(site["scale"], site["fn"].log_prob(site["value"])).sum()
+    if unconstrained is None:
+        return total
+    transform = latents.to_support(site)
+    return total + jnp.sum(transform.log_abs_det_jacobian(unconstrained, transform(unconstrained)))
+
+
 def evaluate(
     run: Run, layout: Layout, point: jax.Array, row_weights: Mapping[str, Any] | None = None
 ) -> Evaluation:
@@ -218,10 +227,5 @@ def evaluate(
             weights = multiply(site["scale"], (row_weights or {}).get(name))
             rows[name] = Rows.of(site["fn"], site["value"], weights)
         elif site["type"] == "sample":
-            log_prior += multiply(site["scale"], site["fn"].log_prob(site["value"])).sum()
-        if name in parts:
-            transform = latents.to_support(site)
-            log_prior += jnp.sum(
-                transform.log_abs_det_jacobian(parts[name], transform(parts[name]))
-            )
+            log_prior += site_log_density(site, parts.get(name))
     return Evaluation(log_prior, rows, {name: trace[name]["value"] for name in parts}, trace)

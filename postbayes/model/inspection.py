@@ -38,13 +38,6 @@ class Report(NamedTuple):
     sites: dict[str, SiteReport]
 
     @property
-    def log_joint(self) -> float:
-        terms = [
-            s.weights[s.weights > 0] @ s.log_density[s.weights > 0] for s in self.sites.values()
-        ]
-        return float(self.log_prior + sum(terms))
-
-    @property
     def has_nan(self) -> bool:
         # Dropped rows count too: their NaNs would reach the gradient.
         undefined = [(~(s.log_density < np.inf)).any() for s in self.sites.values()]

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from postbayes import progress
-from postbayes.compilation import Program, in_parallel
+from postbayes.compilation import Program
+from postbayes.devices import in_parallel
 from postbayes.losses.density_power import divergent_integral
 from postbayes.model.newton import Minimum, minimize
 from postbayes.model.target import Losses, Rates, Snapshot, Target

@@ -15,9 +15,8 @@ from numpyro.distributions.transforms import biject_to
 from postbayes.distributions.intractable import Intractable, unwrapped
 from postbayes.divergences.gaussian import Gaussian
 from postbayes.divergences.laws import NOT_INDEPENDENT, SCORES, Law, scalar_quantiles
-from postbayes.losses.rows import multiply
 from postbayes.model import latents, structure
-from postbayes.model.bound import Run, Trace
+from postbayes.model.bound import Run, Trace, site_log_density
 from postbayes.model.predictive import prior_draw
 
 
@@ -65,13 +64,8 @@ class Prior(Law):
 
     def terms(self, parts: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
         """Each site's share of the log density, with its Jacobian."""
-        terms = {}
-        for name, site in structure.prior_sites(self._trace_at(parts)).items():
-            terms[name] = multiply(site["scale"], site["fn"].log_prob(site["value"])).sum()
-            if name in parts:
-                transform, part = latents.to_support(site), parts[name]
-                terms[name] += jnp.sum(transform.log_abs_det_jacobian(part, transform(part)))
-        return terms
+        own = structure.prior_sites(self._trace_at(parts))
+        return {name: site_log_density(site, parts.get(name)) for name, site in own.items()}
 
     def scalar_log_density(self, name: str, points: jax.Array) -> jax.Array:
         """For one of `scalars`, number by number. The last axis is the flattened site."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -17,6 +18,7 @@ MIN_STEPS, STEPS_PER_ROW = 2000, 50
 BATCH_VALUES, MAX_BATCH = 2**19, 125
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Completion:
     """`length` is the rows in a data set, and `size` the sets in a batch.
@@ -25,9 +27,9 @@ class Completion:
     """
 
     rows: np.ndarray
-    num_steps: int | None
-    length: int
-    size: int
+    num_steps: int | None = field(metadata={"static": True})
+    length: int = field(metadata={"static": True})
+    size: int = field(metadata={"static": True})
     imagine: Program | None
 
     @classmethod
@@ -40,15 +42,19 @@ class Completion:
         size = BATCH_VALUES // (length * rows[0].size) if keeps_rows else MAX_BATCH
         return cls(rows, steps, length, int(np.clip(size, 1, MAX_BATCH)), imagine)
 
-    def limits(self, rng: np.random.Generator) -> Any:
-        """Where the predictive's own state ends, on each path."""
-        return for_each(self.imagine, draw_keys(rng, self.size)).limit
+    def noise(self, rng: np.random.Generator) -> np.ndarray:
+        """All that is random in one batch: an urn's weights, or each path's key."""
+        return self._urn_weights(rng) if self.imagine is None else draw_keys(rng, self.size)
 
-    def weighted_rows(self, rng: np.random.Generator) -> tuple[Any, np.ndarray]:
-        real = np.broadcast_to(self.rows, (self.size, *self.rows.shape))
+    def limits(self, noise: Any) -> Any:
+        """Where the predictive's own state ends, on each path."""
+        return for_each(self.imagine, noise).limit
+
+    def weighted_rows(self, noise: Any) -> tuple[Any, Any]:
+        real = jnp.broadcast_to(self.rows, (self.size, *self.rows.shape))
         if self.imagine is None:
-            return real, self._urn_weights(rng)
-        imagined = for_each(self.imagine, draw_keys(rng, self.size)).rows
+            return real, noise
+        imagined = for_each(self.imagine, noise).rows
         weights = np.full((self.size, self.length), 1 / self.length)
         return jnp.concatenate([real, imagined], 1), weights
 

@@ -9,13 +9,16 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from postbayes import progress
+from postbayes.compilation import Program
 from postbayes.diagnostics.rows import flag_outliers, summarize_rows
 from postbayes.inputs import (
     check_count,
     check_positive,
     check_result_size,
+    copy_mappings,
     in_float64,
     seed_words,
     warn,
@@ -32,7 +35,7 @@ from postbayes.model.predictive import constrain
 from postbayes.model.target import Losses, Target
 from postbayes.posterior import Posterior, Source, describe_rows, reported_loss
 from postbayes.resampling import stochastic
-from postbayes.resampling.objective import Objective
+from postbayes.resampling.objective import Objective, Resample
 from postbayes.resampling.quasi_newton import Found, minimize_each
 from postbayes.resampling.shared_draws import SharedDraws
 
@@ -71,7 +74,7 @@ class PosteriorBootstrap:
     loss : loss, function or dict of them by site
         Any loss, with corners or without. The sites' losses are added as they are.
     num_samples : int
-        The number of independent draws. They are minimised in batches, on all the cores.
+        The number of independent draws. They are minimised in batches, on all the cores or devices.
     prior_weight : float
         Adds this multiple of minus the log prior, factors included, to each objective. With the
         log loss, 1 makes each draw a posterior mode. Use it if the loss alone has no minimum.
@@ -113,8 +116,7 @@ class PosteriorBootstrap:
         check_count("num_samples", self.num_samples, 2)
         check_positive("prior_weight", self.prior_weight, allow_zero=True)
         seed_words(self.seed)
-        if isinstance(self.loss, Mapping):
-            object.__setattr__(self, "loss", dict(self.loss))  # Safe from later edits.
+        copy_mappings(self, "loss")
 
     @in_float64
     def fit(self, /, *args: Any, **kwargs: Any) -> Posterior:
@@ -175,14 +177,15 @@ class PosteriorBootstrap:
         if fresh:
             frame = stochastic.survey(objective, best.point, best.factor, rng)
             return stochastic.draw(objective, frame, self.num_samples, rng)
-
-        def descend(stack: Any) -> list[Found]:
-            return [minimize_each(objective.program, s.point, s.factor, stack) for s in starts]
-
+        descend = Partial(_from_each, objective.program, [(s.point, s.factor) for s in starts])
         results = objective.over_resamples(descend, self.num_samples, rng, "Minimising")
         points, values, are_minima = map(np.array, zip(*results, strict=True))
         chosen = np.argmin(np.where(are_minima, values, np.inf), 0), np.arange(self.num_samples)
         return Found(points[chosen], values[chosen], are_minima[chosen])
+
+
+def _from_each(program: Program, starts: list[tuple[Any, Any]], stack: Resample) -> list[Found]:
+    return [minimize_each(program, point, factor, stack) for point, factor in starts]
 
 
 def _sharing(target: Target, name: str, loss: Any) -> Any:

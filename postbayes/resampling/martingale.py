@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from postbayes import progress as bars
-from postbayes.compilation import Program, in_parallel
+from postbayes.compilation import Program
+from postbayes.devices import spread
 from postbayes.diagnostics.refitting import as_columns
 from postbayes.inputs import (
     check_count,
@@ -26,6 +28,7 @@ from postbayes.predictives.completion import Completion
 from postbayes.predictives.futures import check_finite, for_each, read_data
 from postbayes.predictives.rules import Empirical, Parametric, Recursive
 from postbayes.resampling.minimizer import Minimizer
+from postbayes.resampling.quasi_newton import minimize_each
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -151,7 +154,7 @@ def predictive_resampling(
         statistic = _mean
     completion = Completion.of(predictive, rows, num_steps, bool(loss or statistic))
     try:
-        batch, width = _sampler(completion, loss, start, statistic)
+        work, unflatten, width = _sampler(completion, loss, start, statistic)
     except (TypeError, IndexError) as error:  # JAX's errors about tracers are of these kinds.
         raise ValueError(
             f"`{'loss' if loss else 'statistic'}` failed, with the error above. Write it with "
@@ -160,10 +163,11 @@ def predictive_resampling(
     check_result_size("The draws", num_samples * width, "Lower num_samples.")
     streams, parts = rng.spawn(-(-num_samples // completion.size)), []
     with bars.shown(progress), bars.bar("Resampling", len(streams)) as bar:
-        for part in in_parallel(batch, streams):
+        for part in spread(work, streams, lambda own: (completion.noise(own),)):
             parts.append(part)
             bar.update()
     samples, are_minima = jax.tree.map(lambda *each: np.concatenate(each)[:num_samples], *parts)
+    samples = unflatten(samples)
     check_finite("The result", samples)
     if (failed := 1 - are_minima.mean()) > MANY_FAILED:
         warn(
@@ -173,15 +177,16 @@ def predictive_resampling(
     return MartingalePosterior(samples, completion.num_steps)
 
 
-def _sampler(completion: Any, loss: Any, start: Any, statistic: Any) -> tuple[Any, int]:
-    """From a generator to a batch of draws and whether each is sound, and the size of a draw."""
-    rows, length, all_sound = completion.rows, completion.length, np.ones(completion.size, bool)
+def _sampler(completion: Any, loss: Any, start: Any, statistic: Any) -> tuple[Partial, Any, int]:
+    """From noise to a batch of draws and whether each is sound; how to shape them; their size."""
+    rows, length = completion.rows, completion.length
     if loss:
         minimizer = Minimizer.of(loss, start, rows, length)
-        return lambda rng: minimizer(*completion.weighted_rows(rng)), minimizer.start.size
+        work = Partial(_minima, completion, minimizer.program, minimizer.start, minimizer.axes)
+        return work, minimizer.shaped, minimizer.start.size
     if not statistic:
         width = _size(completion.imagine.output_shapes.limit)
-        return lambda rng: (completion.limits(rng), all_sound), width
+        return Partial(_limits, completion), jax.device_get, width
     program = Program.trace(statistic, np.zeros((length, *rows.shape[1:])), np.zeros(length))
     if completion.num_steps is None and not program.reads_last_argument:
         raise ValueError(
@@ -190,7 +195,20 @@ def _sampler(completion: Any, loss: Any, start: Any, statistic: Any) -> tuple[An
             "the median."
         )
     width = _size(program.output_shapes)
-    return lambda rng: (for_each(program, *completion.weighted_rows(rng)), all_sound), width
+    return Partial(_statistics, completion, program), jax.device_get, width
+
+
+def _minima(completion: Completion, loss: Program, start: Any, axes: Any, noise: Any) -> Any:
+    found = minimize_each(loss, start, axes, completion.weighted_rows(noise))
+    return found.point, found.is_minimum
+
+
+def _limits(completion: Completion, noise: Any) -> Any:
+    return completion.limits(noise), np.ones(completion.size, bool)
+
+
+def _statistics(completion: Completion, statistic: Program, noise: Any) -> Any:
+    return for_each(statistic, *completion.weighted_rows(noise)), np.ones(completion.size, bool)
 
 
 def _size(shapes: Any) -> int:

@@ -62,9 +62,9 @@ class Minimizer:
         scale, axes = _scales(*look.run(point, y))
         return cls(traced(length).bind(scale), point, axes, parameters.unflatten)
 
-    def __call__(self, rows: Any, weights: Any) -> tuple[Any, Any]:
-        found = minimize_each(self.program, self.start, self.axes, (rows, weights))
-        return jax.vmap(self.unflatten)(found.point), found.is_minimum
+    def shaped(self, points: np.ndarray) -> Any:
+        """A stack of flat points, in the structure of the user's `start`."""
+        return jax.device_get(jax.vmap(self.unflatten)(points))
 
 
 def _scales(values: np.ndarray, slopes: np.ndarray) -> tuple[float, np.ndarray]:

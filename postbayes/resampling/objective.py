@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from postbayes import progress
-from postbayes.compilation import Program, in_parallel
+from postbayes.compilation import Program
+from postbayes.devices import spread
 from postbayes.inputs import as_key, draw_keys
 from postbayes.losses.rows import multiply
 from postbayes.model.bound import Evaluation
@@ -70,19 +71,19 @@ class Objective:
 
     def over_resamples(
         self,
-        function: Callable[[Resample], Any],
+        work: Partial,
         count: int,
         rng: np.random.Generator,
         stage: str,
         *,
         is_plain: bool = False,
     ) -> Any:
-        """Join what a compiled `function` gives for stacks of resamples, using all the cores."""
+        """Join what `work` gives for stacks of resamples, using all the cores or devices."""
         size = int(np.clip(BATCH_VALUES // self.program.width, 1, MAX_BATCH))
         streams, parts = rng.spawn(-(-count // size)), []
         with progress.bar(stage, len(streams) * size) as bar:
-            for part in in_parallel(
-                lambda own: function(self.resamples(size, own, is_plain=is_plain)), streams
+            for part in spread(
+                work, streams, lambda own: (self.resamples(size, own, is_plain=is_plain),)
             ):
                 parts.append(part)
                 bar.update(size)
@@ -93,7 +94,7 @@ class Objective:
     ) -> np.ndarray:
         """Shaped (count, d). With `is_plain` only the simulations vary, and not the weights."""
         return self.over_resamples(
-            lambda stack: _gradients(self.program, point, stack),
+            Partial(_gradients, self.program, point),
             count,
             rng,
             "Measuring the loss",

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
 
 from postbayes.compilation import Program
 from postbayes.inputs import as_key, draw_keys, warn
@@ -136,12 +137,8 @@ def draw(objective: Objective, frame: Frame, count: int, rng: np.random.Generato
             "The simulations are so noisy that they widen the posterior, by up to "
             f"{math.sqrt(1 + noise / num_steps) - 1:.0%}. Raise the loss's `num_simulations`."
         )
-    return objective.over_resamples(
-        lambda stack: _descend_each(objective.program, frame, num_steps, stack),
-        count,
-        rng,
-        "Minimising",
-    )
+    work = Partial(_descend_each, objective.program, frame, num_steps)
+    return objective.over_resamples(work, count, rng, "Minimising")
 
 
 @jax.jit

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
-from postbayes.compilation import in_parallel
+from postbayes.devices import spread
 from postbayes.inputs import draw_keys
 from postbayes.model.target import Losses, Rates, Target
 
@@ -56,7 +57,7 @@ class Sampler:
 
 
 def run_in_chunks(
-    advance: Callable[..., Any],
+    advance: Partial,
     chains: Sequence[Any],
     length: int,
     rng: np.random.Generator,
@@ -68,8 +69,8 @@ def run_in_chunks(
     """
 
     def run_chunk(chains: Sequence[Any], count: int) -> tuple[Any, Any]:
-        tasks = zip(chains, draw_keys(rng, len(chains)), strict=True)
-        chains, records = zip(*in_parallel(lambda task: advance(count, *task), tasks), strict=True)
+        tasks = list(zip(chains, draw_keys(rng, len(chains)), strict=True))
+        chains, records = zip(*spread(advance, tasks, lambda task: (count, *task)), strict=True)
         return chains, jax.tree.map(lambda *parts: np.stack(parts)[:, :count], *records)
 
     chunks = []

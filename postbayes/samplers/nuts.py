@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from numpyro.infer.hmc import hmc
 from numpyro.infer.hmc_util import dual_averaging
 
@@ -28,7 +28,7 @@ class NUTS(Sampler):
 
     It draws from the exact Gibbs posterior. It runs in coordinates that are whitened by
     Laplace's approximation and improved during the warm-up, so the parameters' units and linear
-    correlations do not slow it. Chains run side by side on the processor's cores.
+    correlations do not slow it. Chains run side by side, on all the cores or devices.
 
     Parameters
     ----------
@@ -73,11 +73,12 @@ class NUTS(Sampler):
         origins = np.broadcast_to(start.points, (size.num_chains, len(start.factor)))
         factor, windows = start.factor, _windows(size.num_warmup)
         log_steps = np.full(size.num_chains, -np.log(len(factor)) / 4)
+        depth = _Depth(self.max_tree_depth)
 
         def run(length: int, adapt: bool) -> tuple[_Path, np.ndarray]:
-            settings = self.max_tree_depth, energy, factor, float(self.target_accept_prob), adapt
+            settings = depth, energy, factor, float(self.target_accept_prob), adapt
             chains = [_Chain.fresh(o, s) for o, s in zip(origins, log_steps, strict=True)]
-            chains, path = run_in_chunks(partial(_advance, *settings), chains, length, rng, bar)
+            chains, path = run_in_chunks(Partial(_advance, *settings), chains, length, rng, bar)
             return path, np.array([chain.averaging[1] for chain in chains])
 
         with progress.bar(stage, size.num_warmup + size.num_samples) as bar:
@@ -125,9 +126,14 @@ class _Path(NamedTuple):
     diverging: Any
 
 
-@partial(jax.jit, static_argnums=0)
+@jax.tree_util.register_static
+class _Depth(int):
+    """The tree's depth sets the shapes of arrays, so it is compiled in."""
+
+
+@jax.jit
 def _advance(
-    max_tree_depth: int,
+    max_tree_depth: _Depth,
     energy: Program,
     factor: jax.Array,
     target_accept_prob: float,
@@ -157,7 +163,7 @@ def _advance(
         adapt_step_size=False,
         adapt_mass_matrix=False,
         trajectory_length=None,
-        max_tree_depth=max_tree_depth,
+        max_tree_depth=int(max_tree_depth),
         rng_key=as_key(key),
     )
     blank = jnp.zeros((CHUNK, origin.size))

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from postbayes import progress, whitening
 from postbayes.compilation import Program
@@ -75,10 +76,10 @@ class PseudoMarginal(Sampler):
         chains = [_Chain(origin, np.float64(np.inf)) for origin in origins]
         with progress.bar("Sampling", size.num_warmup + size.num_samples) as bar:
             for length in filter(None, (size.num_warmup // 2, (size.num_warmup + 1) // 2)):
-                advance = partial(_advance, energy, factor, steps)
+                advance = Partial(_advance, energy, factor, steps)
                 chains, (points, moves) = run_in_chunks(advance, chains, length, rng, bar)
                 factor = whitening.refit(factor, points, moves.sum())
-            advance = partial(_advance, energy, factor, steps)
+            advance = Partial(_advance, energy, factor, steps)
             _, (points, moves) = run_in_chunks(advance, chains, size.num_samples, rng, bar)
         doubts: tuple[str, ...] = ()
         if (acceptance := moves.mean() / steps) < LOW_ACCEPTANCE:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from postbayes import progress, whitening
 from postbayes.compilation import Program
-from postbayes.inputs import as_key, check_positive
+from postbayes.inputs import as_key, check_positive, copy_mappings
 from postbayes.model.freezing import simulated_sites
 from postbayes.model.target import Losses, Rates, Target
 from postbayes.samplers.base import CHUNK, Draws, RunSize, Sampler, Start, run_in_chunks
@@ -65,8 +65,8 @@ class ZigZag(Sampler):
 
     def __post_init__(self) -> None:
         check_positive("spacing", self.spacing)
+        copy_mappings(self, "bound")
         if isinstance(self.bound, Mapping):
-            object.__setattr__(self, "bound", dict(self.bound))
             for value in self.bound.values():
                 check_positive("bound", value, allow_zero=True)
         elif not (isinstance(self.bound, str) and self.bound == "auto"):
@@ -93,7 +93,7 @@ class ZigZag(Sampler):
                     f"With this `bound`, each draw needs {cost:.2g} gradients, and the limit is "
                     f"{MAX_GRADIENTS_PER_DRAW:,}. Lower the bound, or raise `num_simulations`."
                 )
-            advance = partial(_advance, energy, factor, bound, float(self.spacing))
+            advance = Partial(_advance, energy, factor, bound, float(self.spacing))
             return run_in_chunks(advance, chains, length, rng, bar)
 
         with progress.bar("Sampling", size.num_warmup + size.num_samples) as bar:

@@ -16,9 +16,8 @@ from numpyro.infer.autoguide import AutoContinuous, AutoNormal
 from postbayes.distributions.intractable import unwrapped
 from postbayes.divergences.gaussian import Gaussian
 from postbayes.divergences.laws import Law, NumPyroLaw
-from postbayes.losses.rows import multiply
 from postbayes.model import latents, structure
-from postbayes.model.bound import Run, Trace
+from postbayes.model.bound import Run, Trace, site_log_density
 from postbayes.model.prior import Prior
 
 
@@ -114,5 +113,4 @@ def is_point(site: Any) -> bool:
 
 def log_density_of(trace: Trace) -> Any:
     own = structure.prior_sites(trace).values()
-    terms = (multiply(site["scale"], site["fn"].log_prob(site["value"])).sum() for site in own)
-    return sum(terms, jnp.zeros(()))
+    return sum(map(site_log_density, own), jnp.zeros(()))

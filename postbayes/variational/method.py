@@ -16,6 +16,7 @@ from postbayes.inputs import (
     check_count,
     check_positive,
     check_result_size,
+    copy_mappings,
     in_float64,
     seed_words,
     warn,
@@ -140,9 +141,7 @@ class GVI:
         check_count("num_samples", self.num_samples, 4)
         seed_words(self.seed)
         object.__setattr__(self, "row_args", read_row_args(self.batch_size, self.row_args))
-        for option in ("loss", "learning_rate"):
-            if isinstance(value := getattr(self, option), Mapping):
-                object.__setattr__(self, option, dict(value))  # Safe from later edits.
+        copy_mappings(self, "loss", "learning_rate")
 
     @in_float64
     def fit(self, /, *args: Any, **kwargs: Any) -> VariationalPosterior:

@@ -105,4 +105,5 @@ class Objective:
 
 def _simulates_afresh(loss: Any) -> bool:
     """Draws that are smooth in θ are best made anew at each step. Others stay frozen."""
-    return isinstance(loss, EstimatedLoss) and loss._is_frozen and loss._frozen.values is None  # type: ignore[union-attr]
+    draws = loss._frozen if isinstance(loss, EstimatedLoss) else None
+    return draws is not None and draws.values is None

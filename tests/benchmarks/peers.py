@@ -1,12 +1,11 @@
 """The filter, the detector and the GP, with their robust defaults, against peers' ordinary methods.
 
-    python -m tests.benchmarks.peers [filter] [step] [changes] [fixed] [fitted] [long]
+    python -m tests.benchmarks.peers [batch_filter] [single_steps] [changepoints] [fixed_gp] ...
 
 All are warm, from NumPy arrays to NumPy arrays. Rivals take turns, and quick work is repeated for
 a median. Run nothing else meanwhile.
 """
 
-import argparse
 import tracemalloc
 import warnings
 
@@ -15,7 +14,7 @@ import numpy as np
 
 import postbayes as pb
 from tests import changes, curves, tracking
-from tests.benchmarks.speed import in_fresh_process, peak_gigabytes, seconds
+from tests.benchmarks.speed import in_fresh_process, peak_gigabytes, run_studies, seconds
 
 TRACKER = tracking.model("tracker")
 
@@ -165,17 +164,6 @@ def long_gp():
         print(f"{num_rows:,} rows: {time:.2f} s, {arrays:.1f} MB of arrays, {peak:.2f} GB in all")
 
 
-STUDIES = {
-    "filter": batch_filter,
-    "step": single_steps,
-    "changes": changepoints,
-    "fixed": fixed_gp,
-    "fitted": fitted_gp,
-    "long": long_gp,
-}
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("studies", nargs="*", help=f"any of {', '.join(STUDIES)}; by default all")
-    for name in parser.parse_args().studies or STUDIES:
-        STUDIES[name]()
+    studies = batch_filter, single_steps, changepoints, fixed_gp, fitted_gp, long_gp
+    run_studies(__doc__, *studies, in_float64=False)

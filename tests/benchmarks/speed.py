@@ -41,13 +41,13 @@ def in_fresh_process(function, *args):
         return pool.submit(function, *args).result()
 
 
-def run_studies(description, *functions):
-    """Those that the command line names, or all, in double precision and with no warnings."""
+def run_studies(description, *functions, in_float64=True):
+    """Those that the command line names, or all, with no warnings."""
     studies = {function.__name__: function for function in functions}
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("studies", nargs="*", default=list(studies))
     warnings.simplefilter("ignore", pb.PostBayesWarning)
-    with jax.enable_x64(True):
+    with jax.enable_x64(in_float64):
         for name in parser.parse_args().studies:
             studies[name]()
 

@@ -273,3 +273,17 @@ def test_a_fit_leaves_the_data_alone_and_outlives_edits_to_it():
     before = post.predict()["y"]
     x[:] = 0
     np.testing.assert_array_equal(post.predict()["y"], before)
+
+
+@pytest.mark.parametrize("loss", [pb.losses.NegLogLikelihood(), pb.losses.LogGammaDivergence()])
+def test_an_automatic_rate_warns_of_a_prior_that_the_data_contradict(loss):
+    def model(guess, y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal(guess, 0.5)), 1), obs=y)
+
+    method = pb.GibbsPosterior(model, loss=loss, num_chains=2, num_samples=300, num_warmup=100)
+    y = np.random.default_rng(0).normal(size=40)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", pb.PostBayesWarning)
+        method.fit(np.array(1.25), y)  # Two and a half prior sds off is only bad luck.
+    with pytest.warns(pb.PostBayesWarning, match="the prior moves 'mean'"):
+        method.fit(np.array(7.5), y)

@@ -15,7 +15,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from tinygp import kernels
 
-from postbayes.kernels import RadialKernel
+from postbayes.kernels import RadialKernel, matern
 
 HELD = ("order",)
 """A polynomial's order must stay whole."""
@@ -30,21 +30,8 @@ class Matern52(kernels.Kernel):
         # Input by input, which XLA fuses into one pass. A sum over a last axis is 5 times slower.
         first, second = X1 / self.lengthscale, X2 / self.lengthscale
         if X1.size > 64:
-            return _matern(jnp.sum((first - second) ** 2))
-        return _matern(sum((a - b) ** 2 for a, b in zip(first, second, strict=True)))
-
-
-@jax.custom_jvp
-def _matern(squared: jax.Array) -> jax.Array:
-    r = jnp.sqrt(5 * squared)
-    return (1 + r + r**2 / 3) * jnp.exp(-r)
-
-
-@_matern.defjvp
-def _matern_slope(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """The chain rule would pass through the square root, which has no slope at 0."""
-    r = jnp.sqrt(5 * primals[0])
-    return _matern(*primals), -5 / 6 * (1 + r) * jnp.exp(-r) * tangents[0]
+            return matern(jnp.sum((first - second) ** 2))
+        return matern(sum((a - b) ** 2 for a, b in zip(first, second, strict=True)))
 
 
 class Radial(kernels.Kernel):

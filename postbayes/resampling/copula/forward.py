@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from postbayes import progress
-from postbayes.compilation import in_parallel
+from postbayes.devices import spread
 from postbayes.resampling.copula.recursion import CLIP, normal_scores, step_sizes
 
 BLOCK_VALUES, CHUNK_STEPS = 2**12, 1000
@@ -34,34 +36,37 @@ def resample(
     ]
     starts = range(0, count, size)
     streams = uniforms.spawn(len(starts)) if isinstance(uniforms, np.random.Generator) else None
+    settings = np.array([rho * sides, sides * 0 + (1 - rho**2) ** -0.5], np.float32)
+    states: list[Any] = [tuple(first)] * len(starts)
 
-    def block(number: int) -> Any:
-        state, paths = tuple(first), np.minimum(starts[number] + np.arange(size), count - 1)
-        for done in range(0, num_steps, CHUNK_STEPS):
+    def task(done: int, length: int, number: int) -> tuple[Any, np.ndarray]:
+        paths = np.minimum(starts[number] + np.arange(size), count - 1)
+        scores = np.zeros((CHUNK_STEPS, size), np.float32)
+        scores[:length] = normal_scores(
+            streams[number].random((length, size))
+            if streams
+            else uniforms[paths, done : done + length].T  # type: ignore[index]
+        )
+        return states[number], scores
+
+    chunks = range(0, num_steps, CHUNK_STEPS)
+    with progress.bar("Resampling", len(chunks) * len(starts)) as bar:
+        for done in chunks:
             length = min(CHUNK_STEPS, num_steps - done)
-            scores = np.zeros((CHUNK_STEPS, size), np.float32)
-            scores[:length] = normal_scores(
-                streams[number].random((length, size))
-                if streams
-                else uniforms[paths, done : done + length].T  # type: ignore[index]
-            )
             sizes = step_sizes(num_seen + done + 1, CHUNK_STEPS).astype(np.float32)
-            settings = np.array([rho * sides, sides * 0 + (1 - rho**2) ** -0.5], np.float32)
-            state = jax.block_until_ready(_steps(state, scores, sizes, settings, length))
-        return state
-
-    pdfs, tails = np.empty((2, len(starts) * size, len(pdf)))
-    with progress.bar("Resampling", len(starts)) as bar:
-        for start, (own_pdfs, own_tails) in zip(
-            starts, in_parallel(block, range(len(starts))), strict=True
-        ):
-            pdfs[start : start + size], tails[start : start + size] = own_pdfs, own_tails
-            bar.update()
-    return pdfs[:count], (1 - sides) / 2 + sides * tails[:count]
+            work = Partial(_steps, sizes, settings, length)
+            moved = spread(work, range(len(starts)), partial(task, done, length))
+            for number, state in enumerate(moved):
+                states[number] = state
+                bar.update()
+    pdfs, tails = (
+        np.concatenate(parts, dtype=float)[:count] for parts in zip(*states, strict=True)
+    )
+    return pdfs, (1 - sides) / 2 + sides * tails
 
 
 @jax.jit
-def _steps(state: Any, scores: Any, sizes: Any, settings: Any, length: int) -> Any:
+def _steps(sizes: Any, settings: Any, length: int, state: Any, scores: Any) -> Any:
     signed_rho, sharpness = settings[0][None], settings[1, 0]
 
     def step(number: Any, state: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from postbayes import progress
-from postbayes.compilation import in_parallel
+from postbayes.devices import in_parallel
 from postbayes.inputs import (
     check_count,
     check_positive,

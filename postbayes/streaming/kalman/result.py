@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from postbayes.diagnostics.rows import positions
 from postbayes.inputs import check_count
 from postbayes.plot.series import plot_sensors
 from postbayes.streaming.kalman.weighing import FLAGGED
@@ -112,7 +113,3 @@ class KalmanResult:
             f"KalmanResult(steps={' × '.join(map(str, lead))}, states={self.means.shape[-1]}, "
             f"sensors={num_sensors}, outliers={len(self.outliers)}, resets={len(self.resets)})"
         )
-
-
-def positions(flags: Any) -> np.ndarray:
-    return np.flatnonzero(flags) if flags.ndim == 1 else np.argwhere(flags)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from postbayes.diagnostics.rows import positions
 from postbayes.inputs import in_float64, warn
 from postbayes.streaming.kalman.algebra import diagonal
 from postbayes.streaming.kalman.batch import Batch
@@ -18,7 +19,7 @@ from postbayes.streaming.kalman.configuration import Configuration
 from postbayes.streaming.kalman.engine import Carry, Record, Row, opening
 from postbayes.streaming.kalman.model import stacks, varies
 from postbayes.streaming.kalman.readings import Readings, read_controls
-from postbayes.streaming.kalman.result import KalmanResult, positions
+from postbayes.streaming.kalman.result import KalmanResult
 from postbayes.streaming.kalman.smoothing import smoothed
 from postbayes.streaming.kalman.state import FORMAT_VERSION, to_carry, to_state
 from postbayes.streaming.kalman.weighing import FLAGGED

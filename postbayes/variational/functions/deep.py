@@ -93,7 +93,8 @@ class DeepGP:
         if not all(isinstance(part, KL | Renyi) for _, part in self.divergence._terms):
             raise ValueError(
                 "`divergence` must be made of pb.divergences.KL() and Renyi(alpha), which add up "
-                f"over the layers; got {self.divergence!r}."
+                f"over the layers; got {self.divergence!r}. For Wasserstein(), use "
+                "pb.GaussianWassersteinInference, and for any other, a network in pb.GVI."
             )
 
     @in_float64

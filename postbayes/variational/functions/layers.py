@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from postbayes.divergences.gaussian import Gaussian
+from postbayes.kernels import matern
 
 JITTER = 1e-8
 """Added to the correlations of the inducing values, since inducing inputs may coincide."""
@@ -24,25 +25,12 @@ class Kernel(NamedTuple):
     def correlation(self, first: Any, second: Any) -> jax.Array:
         first, second = (points * jnp.exp(-self.log_lengthscales) for points in (first, second))
         squares = jnp.sum(first**2, 1)[:, None] + jnp.sum(second**2, 1) - 2 * first @ second.T
-        return _matern(squares)
+        return matern(squares)
 
     def features(self, inputs: Any) -> jax.Array:
         """a(x) = L⁻¹k(Z, x), where LLᵀ = k(Z, Z). Shaped (rows, inducing)."""
         own = self.correlation(self.inducing, self.inducing) + JITTER * jnp.eye(len(self.inducing))
         return self.correlation(inputs, self.inducing) @ _whitener(own).T
-
-
-@jax.custom_jvp
-def _matern(squares: jax.Array) -> jax.Array:
-    """Its slope in the squared distance is finite at 0, though that of the root is not."""
-    distance = jnp.sqrt(5 * jnp.maximum(squares, 0))
-    return (1 + distance + distance**2 / 3) * jnp.exp(-distance)
-
-
-@_matern.defjvp
-def _matern_slope(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    distance = jnp.sqrt(5 * jnp.maximum(primals[0], 0))
-    return _matern(*primals), -5 / 6 * (1 + distance) * jnp.exp(-distance) * tangents[0]
 
 
 @jax.custom_jvp

@@ -1,0 +1,96 @@
+"""The ``term-index`` directive: where the chapters define each term, and where they use it again.
+
+A chapter defines a term by setting it in bold within a sentence.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+from docutils import nodes
+from sphinx.application import Sphinx
+from sphinx.util.docutils import SphinxDirective
+
+MAX_USES = 8
+"""A term that more chapters use, such as "prior", gets only its definition."""
+
+
+class Section(NamedTuple):
+    docname: str
+    anchor: str
+    number: str
+    prose: str
+    terms: set[str]
+
+
+class Placeholder(nodes.General, nodes.Element):
+    pass
+
+
+class TermIndex(SphinxDirective):
+    def run(self) -> list[nodes.Node]:
+        return [Placeholder()]
+
+
+def plain(node: nodes.Node) -> str:
+    return " ".join(node.astext().split())
+
+
+def defined_in(section: nodes.section) -> Iterator[str]:
+    for bold in section.findall(nodes.strong):
+        if plain(bold)[-1] not in ".:?" and plain(bold)[:2] not in ("A1", "A2", "A3"):
+            yield plain(bold)
+
+
+def sections(app: Sphinx) -> Iterator[Section]:
+    """Each chapter's sections, but for those at its end that repeat the others."""
+    for docname in sorted(app.env.toc_secnumbers, key=lambda name: name.rpartition("/")[2]):
+        chapter = app.env.get_doctree(docname).next_node(nodes.section)
+        for section in (child for child in chapter if isinstance(child, nodes.section)):
+            if plain(section[0]) in ("Summary", "Exercises", "Further reading"):
+                continue
+            anchor = section["ids"][0]
+            number = ".".join(map(str, app.env.toc_secnumbers[docname][f"#{anchor}"]))
+            prose = " ".join(map(plain, section.findall(nodes.paragraph)))
+            yield Section(docname, anchor, number, prose, set(defined_in(section)))
+
+
+def places(term: str, every: list[Section]) -> list[tuple[Section, bool]]:
+    """The sections that define a term, and the first that uses it in each later chapter."""
+    homes = [s for s in every if term.lower() in map(str.lower, s.terms)]
+    pattern = re.compile(rf"(?<![\w-]){re.escape(term)}s?(?![\w-])", re.IGNORECASE)
+    uses = defaultdict(list)
+    for section in every[every.index(homes[0]) :]:
+        if pattern.search(section.prose) and all(section.docname != s.docname for s in homes):
+            uses[section.docname].append(section)
+    # One word may be an ordinary one elsewhere, as "reset" and "score" are.
+    is_distinct = len(uses) <= MAX_USES and not re.fullmatch("[a-z]{1,7}", term.lower())
+    found = homes + [own[0] for own in uses.values() if is_distinct]
+    return [(section, section in homes) for section in sorted(found, key=every.index)]
+
+
+def fill(app: Sphinx, doctree: nodes.document, docname: str) -> None:
+    for placeholder in list(doctree.findall(Placeholder)):
+        every, spellings, blocks = list(sections(app)), {}, []
+        for term in sorted(term for section in every for term in section.terms):
+            spellings[term.lower()] = term  # Lower case sorts last, and wins.
+        for letter, keys in groupby(sorted(spellings), key=lambda key: key[0]):
+            lines = nodes.bullet_list(classes=["term-index"])
+            for term in map(spellings.get, keys):
+                line = nodes.paragraph(text=term)
+                for section, is_home in places(term, every):
+                    address = app.builder.get_relative_uri(docname, section.docname)
+                    label = (nodes.strong if is_home else nodes.inline)(text=section.number)
+                    link = nodes.reference("", "", label, refuri=f"{address}#{section.anchor}")
+                    line += [nodes.Text(", "), link]
+                lines += nodes.list_item("", line)
+            blocks += [nodes.rubric(text=letter.upper() if letter.isascii() else letter), lines]
+        placeholder.replace_self(blocks)
+
+
+def setup(app: Sphinx) -> dict[str, bool]:
+    app.add_directive("term-index", TermIndex)
+    app.connect("doctree-resolved", fill)
+    return {"parallel_read_safe": True, "parallel_write_safe": True}
