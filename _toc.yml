@@ -33,10 +33,14 @@ parts:
       - file: book/future/18_deep_ensembles
       - file: book/future/19_no_prior
       - file: book/future/20_predictively_oriented
+      - file: book/future/21_choosing_a_method
   - caption: Reference
     chapters:
       - file: book/reference/your_own_model
+      - file: book/reference/coming_from
       - file: book/reference/api
+      - file: book/reference/combinations
+      - file: book/reference/devices
       - file: book/reference/defaults
       - file: book/reference/series_defaults
       - file: book/reference/variational_defaults
@@ -46,4 +50,6 @@ parts:
       - file: book/reference/benchmarks
       - file: book/reference/data
       - file: book/reference/contributing
+      - file: book/reference/citing
       - file: book/reference/bibliography
+      - file: book/reference/terms

@@ -164,7 +164,11 @@ def outcome(kind, method, name):
         return float(METHODS[method](**{kind: option}))
     except ValueError as error:
         own = repr(as_loss(option)) if kind == "loss" else repr(option)
-        return str(error).replace(own, "…").replace(repr(option), "…").replace("; got …", "")
+        return (
+            re.sub(r"; got .*?[)>](?=\. )", "", str(error))
+            .replace(f"{own} ", "It ")
+            .replace(f"for {own}.", "for it.")
+        )
 
 
 def tables(outcomes):

@@ -11,12 +11,13 @@ from postbayes import compilation
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 
-# Most of the suite's time is compilation, which XLA's older emitters do faster while they last.
-# XLA reads its flags once, so notebooks and other child processes keep what users have.
+# Most of the suite's time is compilation. These flags halve it, and make the compiled code slower.
+# XLA reads them once, so notebooks and other child processes keep what users have.
+QUICK_FLAGS = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=1"
 if jax.__version_info__ < (0, 11):
-    flags = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
-    with mock.patch.dict(os.environ, XLA_FLAGS=flags):
-        jax.jit(abs)(1.0)
+    QUICK_FLAGS += " --xla_cpu_use_fusion_emitters=false"
+with mock.patch.dict(os.environ, XLA_FLAGS=QUICK_FLAGS):
+    jax.jit(abs)(1.0)
 
 
 @pytest.fixture(autouse=True, scope="module")

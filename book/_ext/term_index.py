@@ -13,7 +13,7 @@ from docutils import nodes
 from sphinx.application import Sphinx
 from sphinx.util.docutils import SphinxDirective
 
-MAX_USES = 8
+MAX_USES = 12
 """A term that more chapters use, such as "prior", gets only its definition."""
 
 
@@ -40,7 +40,7 @@ def plain(node: nodes.Node) -> str:
 
 def defined_in(section: nodes.section) -> Iterator[str]:
     for bold in section.findall(nodes.strong):
-        if plain(bold)[-1] not in ".:?" and plain(bold)[:2] not in ("A1", "A2", "A3"):
+        if re.fullmatch(r"[^ .,:?]+( [^ .,:?]+){0,3}", plain(bold)):  # Not a sentence's opening.
             yield plain(bold)
 
 
@@ -60,13 +60,15 @@ def sections(app: Sphinx) -> Iterator[Section]:
 def places(term: str, every: list[Section]) -> list[tuple[Section, bool]]:
     """The sections that define a term, and the first that uses it in each later chapter."""
     homes = [s for s in every if term.lower() in map(str.lower, s.terms)]
-    pattern = re.compile(rf"(?<![\w-]){re.escape(term)}s?(?![\w-])", re.IGNORECASE)
+    short = re.findall(rf"{re.escape(term)} \(([A-Z]+)\)", homes[0].prose)
+    names = "|".join([f"(?i:{re.escape(term)})", *short])
+    pattern = re.compile(rf"(?<![\w-])({names})s?(?![\w-])")
     uses = defaultdict(list)
     for section in every[every.index(homes[0]) :]:
         if pattern.search(section.prose) and all(section.docname != s.docname for s in homes):
             uses[section.docname].append(section)
     # One word may be an ordinary one elsewhere, as "reset" and "score" are.
-    is_distinct = len(uses) <= MAX_USES and not re.fullmatch("[a-z]{1,7}", term.lower())
+    is_distinct = len(uses) <= MAX_USES and not re.fullmatch("[a-z]{1,10}", term)
     found = homes + [own[0] for own in uses.values() if is_distinct]
     return [(section, section in homes) for section in sorted(found, key=every.index)]
 

@@ -32,20 +32,6 @@ MAX_LISTED = 8
 class LeaveOneOut(Overview):
     """How well a posterior predicts each row from all the others. `loo` makes one.
 
-    Attributes
-    ----------
-    pointwise : pandas.DataFrame, or dict of them by site
-        A line for each row that is not missing, under the data's index or its position. The
-        columns are ``elpd``, its ``monte_carlo_error``, ``robust_score`` and ``pareto_k``. A
-        `loss_term` has no density, so its mean held-out ``loss`` replaces the first three. A
-        distribution that cannot be sampled has no ``robust_score``.
-    elpd : float or None
-        The sum of the rows' held-out log predictive densities. Higher is better.
-    robust_score : float or None
-        The sum of their spherical scores. Higher is better, and no one row can dominate it.
-    pareto_k : pandas.Series, or dict of them by site
-        A row's estimate is unreliable if this is above 0.7, or less with under 2,200 draws.
-
     Examples
     --------
     >>> import numpyro, numpyro.distributions as dist
@@ -66,18 +52,31 @@ class LeaveOneOut(Overview):
 
     @property
     def pointwise(self) -> Any:
+        """A DataFrame, or a dict of them by site, with a line for each row that is not missing.
+
+        It has the data's index or the rows' positions. The columns are ``elpd``, its
+        ``monte_carlo_error``, ``robust_score`` and ``pareto_k``. A `loss_term` has no density, so
+        its mean held-out ``loss`` replaces the first three. A distribution that cannot be sampled
+        has no ``robust_score``.
+        """
         return _by_site({name: table.copy() for name, table in self._tables.items()})
 
     @property
     def pareto_k(self) -> Any:
+        """A Series, or a dict of them by site, that says how uneven each row's weights are.
+
+        A row's estimate is unreliable if this is above 0.7, or less with under 2,200 draws.
+        """
         return _by_site({name: table["pareto_k"].copy() for name, table in self._tables.items()})
 
     @property
     def elpd(self) -> float | None:
+        """The sum of the rows' held-out log predictive densities, or None. Higher is better."""
         return self._total("elpd")
 
     @property
     def robust_score(self) -> float | None:
+        """The sum of the rows' spherical scores, or None. Higher is better. No row can dominate."""
         return self._total("robust_score")
 
     def summary(self, *, baseline: LeaveOneOut | None = None) -> pd.DataFrame:

@@ -119,6 +119,7 @@ class Simulator(Intractable):
 
     @property
     def has_rsample(self) -> bool:
+        """Whether a draw can be differentiated in the parameters."""
         return self._is_smooth
 
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
