@@ -27,6 +27,8 @@ jobs:
           python-version: ${{ matrix.python }}
           cache: pip
       - run: bash .ci/run
+        env:
+          CHROMIUM: google-chrome
 
   studies:
     runs-on: ubuntu-latest

@@ -45,14 +45,17 @@ def defined_in(section: nodes.section) -> Iterator[str]:
 
 
 def sections(app: Sphinx) -> Iterator[Section]:
-    """Each chapter's sections, but for those at its end that repeat the others."""
+    """Each chapter's opening and sections, but for those at its end that repeat the others."""
     for docname in sorted(app.env.toc_secnumbers, key=lambda name: name.rpartition("/")[2]):
         chapter = app.env.get_doctree(docname).next_node(nodes.section)
-        for section in (child for child in chapter if isinstance(child, nodes.section)):
+        numbers = app.env.toc_secnumbers[docname]
+        parts = [child for child in chapter if isinstance(child, nodes.section)]
+        chapter.children = chapter.children[: chapter.index(parts[0])]  # Its opening, on a copy.
+        for section in (chapter, *parts):
             if plain(section[0]) in ("Summary", "Exercises", "Further reading"):
                 continue
             anchor = section["ids"][0]
-            number = ".".join(map(str, app.env.toc_secnumbers[docname][f"#{anchor}"]))
+            number = ".".join(map(str, numbers.get(f"#{anchor}", numbers[""])))
             prose = " ".join(map(plain, section.findall(nodes.paragraph)))
             yield Section(docname, anchor, number, prose, set(defined_in(section)))
 

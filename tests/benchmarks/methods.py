@@ -4,7 +4,6 @@ python -m tests.benchmarks.methods [--replications 100]
 """
 
 import argparse
-import time
 import warnings
 from pathlib import Path
 
@@ -70,11 +69,9 @@ def replicate(world, seed):
     x, y = rows(rng, NUM_ROWS, has_outliers, is_uneven)
     new, sound = (rows(rng, NUM_HELD_OUT, each, is_uneven) for each in (has_outliers, False))
     for name, method in methods(seed).items():
-        start = time.process_time()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", pb.PostBayesWarning)
             samples = method.fit(np.array(guess), x, y).samples
-        seconds = time.process_time() - start
         low, median, high = np.quantile(samples["slope"], [0.025, 0.5, 0.975]) - SLOPE
         yield {
             "world": world,
@@ -87,7 +84,6 @@ def replicate(world, seed):
             "log_score": log_score(samples, *new),
             "sound_log_score": log_score(samples, *sound),
             "warns": bool(caught),
-            "seconds": seconds,
         }
 
 
@@ -100,7 +96,6 @@ def summarize(fits):
         .assign(
             scatter=groups.error.std(),
             interval_score_se=groups.interval_score.sem(),
-            seconds=groups.seconds.median(),
             replications=groups.size(),
         )
     )

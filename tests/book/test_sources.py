@@ -2,6 +2,7 @@
 
 import json
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -50,3 +51,8 @@ def test_the_api_page_documents_every_public_name():
         inner = getattr(getattr(postbayes, name), "__all__", None)
         public |= {f"{name}.{each}" for each in inner} if inner else {name}
     assert public - set(documented) == set()
+
+
+def test_the_citation_has_the_version_of_the_package():
+    version = tomllib.loads(read("pyproject.toml"))["project"]["version"]
+    assert f"Version {version}" in read("book/reference/citing.md")
