@@ -46,18 +46,28 @@ class Mode:
     mass : float
         Its share among the modes found, by Laplace's approximation.
     rejected : numpy.ndarray, dict of them by site, or None
-        The positions of the rows that it gives a weight below 0.1.
+        The positions of the rows that it gives a weight below 0.1. They can be more than the
+        posterior's `outliers`, which must be improbable under all the draws together.
 
     Examples
     --------
     >>> import postbayes as pb
-    >>> pb.Mode(params={"slope": 3.0}, mass=0.98, rejected=[10, 19]).params["slope"]
-    3.0
+    >>> pb.Mode(params={"slope": 3.0}, mass=0.98, rejected=[10, 19])
+    Mode(mass 98.0%; slope=3; rejects [10, 19])
     """
 
     params: dict[str, Any]
     mass: float
     rejected: Any
+
+    def __repr__(self) -> str:
+        def short(value: Any) -> str:
+            numbers = {"float_kind": "{:.4g}".format}
+            return np.array2string(np.asarray(value), separator=", ", formatter=numbers)  # type: ignore[arg-type]
+
+        params = ", ".join(f"{name}={short(value)}" for name, value in self.params.items())
+        rejected = jax.tree.map(lambda rows: np.asarray(rows).tolist(), self.rejected)
+        return f"Mode(mass {self.mass:.1%}; {params}; rejects {rejected})"
 
 
 class Source(NamedTuple):

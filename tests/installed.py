@@ -15,5 +15,5 @@ if __name__ == "__main__":
 
     readme = (checkout / "README.md").read_text(encoding="utf-8")
     namespace = {}
-    exec(re.findall(r"```python\n(.*?)```", readme, flags=re.DOTALL)[0], namespace)
+    exec("".join(re.findall(r"```python\n(.*?)```", readme, flags=re.DOTALL)), namespace)
     assert {10, 19, 29, 33} <= set(namespace["post"].outliers)

@@ -1,14 +1,17 @@
 import re
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
-def test_the_example_finds_the_slope_and_the_giants():
-    (example,) = re.findall(r"```python\n(.*?)```", README, flags=re.DOTALL)
+def test_the_examples_find_the_slope_the_giants_and_the_change():
     namespace = {}
-    exec(example, namespace)
+    exec("".join(re.findall(r"```python\n(.*?)```", README, flags=re.DOTALL)), namespace)
+    assert list(namespace["changes"].summary()["first"]) == [1871, 1899]
+    assert namespace["mean"] == pytest.approx([1100, 850], abs=60)
     post = namespace["post"]
     assert 2 < post.summary().loc["slope", "median"] < 4
     assert {10, 19, 29, 33} <= set(post.outliers)

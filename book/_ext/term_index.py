@@ -13,8 +13,11 @@ from docutils import nodes
 from sphinx.application import Sphinx
 from sphinx.util.docutils import SphinxDirective
 
-MAX_USES = 12
-"""A term that more chapters use, such as "prior", gets only its definition."""
+EVERYDAY = re.compile(
+    "coverage|divergence|efficiency|evidence|family|gain|gate|kernel|likelihood|loss|model"
+    "|posterior|predictive|prior|reset|residual|risk|score|weight"
+)
+"""These are used everywhere, or in other senses too, so only their definitions are listed."""
 
 
 class Section(NamedTuple):
@@ -70,17 +73,18 @@ def places(term: str, every: list[Section]) -> list[tuple[Section, bool]]:
     for section in every[every.index(homes[0]) :]:
         if pattern.search(section.prose) and all(section.docname != s.docname for s in homes):
             uses[section.docname].append(section)
-    # One word may be an ordinary one elsewhere, as "reset" and "score" are.
-    is_distinct = len(uses) <= MAX_USES and not re.fullmatch("[a-z]{1,10}", term)
-    found = homes + [own[0] for own in uses.values() if is_distinct]
+    found = homes + [own[0] for own in uses.values() if not EVERYDAY.fullmatch(term)]
     return [(section, section in homes) for section in sorted(found, key=every.index)]
 
 
 def fill(app: Sphinx, doctree: nodes.document, docname: str) -> None:
     for placeholder in list(doctree.findall(Placeholder)):
         every, spellings, blocks = list(sections(app)), {}, []
-        for term in sorted(term for section in every for term in section.terms):
-            spellings[term.lower()] = term  # Lower case sorts last, and wins.
+        prose = " ".join(section.prose for section in every)
+        for term in (term for section in every for term in section.terms):
+            # A term that opened a sentence loses its capital, unless it is a name.
+            plainer = term[0].lower() + term[1:]
+            spellings[term.lower()] = plainer if f" {plainer}" in prose else term
         for letter, keys in groupby(sorted(spellings), key=lambda key: key[0]):
             lines = nodes.bullet_list(classes=["term-index"])
             for term in map(spellings.get, keys):

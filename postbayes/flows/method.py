@@ -51,8 +51,9 @@ class ParticleFlow(ParticleMethod):
         automatic, and otherwise at draws from the prior. A dict gives each latent site's values,
         with the particles first.
     batch_size : int, optional
+        The rows that a step sees. All the particles see the same minibatch.
     row_args : str or sequence of str
-        As for `GVI`. All the particles see the same minibatch.
+        The names of the model's arguments whose first axis a minibatch slices.
     num_samples : int
         With a KL term, the particles are pooled over time until there are at least this many.
     num_frames : int, optional

@@ -25,6 +25,9 @@ TIGHTER_SCALE = 0.9
 MINORITY = 0.4
 
 WIDTH_RATIO = 3.0
+PRIOR_SHARE = 0.25
+"""An interval that is this wide, beside the prior's, has strayed onto a plateau."""
+
 LOW_RATIO = 0.5
 ENOUGH_ROWS = 50
 """Below this, c is too noisy to judge by."""
@@ -204,10 +207,16 @@ def _about_width(attempt: Attempt) -> Iterator[str]:
     ratios = (high - low) / (2 * 1.96 * np.linalg.norm(plan.laplace.factor, axis=1))
     # A joint mode says little about a hierarchy's widths.
     if ratios.max() > WIDTH_RATIO and not target.has_local_effects:
+        shares = (high - low) / (2 * 1.96 * target.start.spread)
+        advice = (
+            "The loss does not pin it down, so the draws follow the prior: tighten that prior."
+            if shares[ratios.argmax()] > PRIOR_SHARE
+            else "Fits that heed other rows share the mass, so the data leave it in doubt which "
+            "rows are sound. Quote the median, and compare .modes with .weights."
+        )
         yield (
             f"The interval for {_site_at(attempt, ratios)!r} is {ratios.max():.2g} times as wide "
-            "as the curvature at the mode implies. The loss does not pin it down, so the draws "
-            "follow the prior: tighten that prior."
+            f"as the curvature at the mode implies. {advice}"
         )
 
 

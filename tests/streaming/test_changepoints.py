@@ -269,3 +269,17 @@ def test_a_column_with_no_noise_hides_no_change():
     y = noise(400) + 3 * (np.arange(400) >= 200)
     for quiet in (np.ones(400), np.arange(400), np.arange(400) == 70):
         assert changes.is_exact(DEFAULT.fit(np.c_[y, quiet]).changepoints, [200], 2)
+
+
+def test_the_summary_describes_each_segment_without_its_outliers():
+    flow = pb.datasets.nile().set_index("year").volume.astype(float)
+    flow[1950], flow[1880] = 9000, np.nan
+    fit = pb.ChangepointDetector().fit(flow)
+    kept = flow.drop(flow.index[fit.outliers])
+    assert 1950 not in kept
+    expected = [
+        [a, b, kept.loc[a:b].mean(), kept.loc[a:b].std()] for a, b in [(1871, 1898), (1899, 1970)]
+    ]
+    np.testing.assert_allclose(fit.summary()[["first", "last", "mean", "sd"]], expected)
+    both = pb.ChangepointDetector().fit(np.random.default_rng(0).normal(size=(50, 2))).summary()
+    assert list(both.columns) == ["first", "last", "mean[0]", "sd[0]", "mean[1]", "sd[1]"]

@@ -81,7 +81,8 @@ class ChangepointFit:
         """What `step` would have announced, in the columns of `events`.
 
         An alarm waits until *some* change is 99% sure, and cannot be taken back. So it comes later
-        than ``detected`` in `events`, and the two tables may list different changes.
+        than ``detected`` in `events`, and the two tables may list different changes. Here
+        ``probability`` is that of the location, at the time of the alarm, and may be far lower.
         """
         times = np.flatnonzero(self._info.is_alarm)
         return self._table(self._info.start[times], times, times)
@@ -90,7 +91,8 @@ class ChangepointFit:
     def outliers(self) -> np.ndarray:
         """The 0-based positions of the rejected readings, but for the first five of a segment.
 
-        Only the default segment and `BetaScored` reject any.
+        Each was judged as it arrived, with no hindsight. Only the default segment and
+        `BetaScored` reject any.
         """
         flagged = np.flatnonzero(self._info.is_outlier)
         starts = np.append(-NEAR, self.changepoints)
@@ -105,6 +107,27 @@ class ChangepointFit:
     def run_lengths(self) -> Any:
         """At each step, the most probable number of steps in the segment so far, this one too."""
         return self._labels.on(np.arange(1, len(self._y) + 1) - self._info.start, "run length")
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each segment: its first and last step, and the mean and sd of its readings.
+
+        Gaps and `outliers` are left out. With several columns, each has a mean and an sd.
+        """
+        import pandas as pd
+
+        values = pd.DataFrame(self._y, columns=self._labels.columns, copy=True)
+        values.iloc[self.outliers] = np.nan
+        edges = np.array([0, *self.changepoints, len(values)])
+        segments = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
+        table = values.groupby(segments).agg(["mean", "std"])
+        is_one = values.shape[1] == 1
+        table.columns = pd.Index(
+            [kind if is_one else f"{kind}[{name}]" for name in values for kind in ("mean", "sd")]
+        )
+        steps = np.arange(len(values)) if self._labels.rows is None else self._labels.rows
+        table.insert(0, "first", steps[edges[:-1]])
+        table.insert(1, "last", steps[edges[1:] - 1])
+        return table
 
     @in_float64
     def run_length_posterior(self, max_run_length: int | None = None) -> np.ndarray:
