@@ -51,7 +51,7 @@ CONTRAST = """node => {
         .reduce((sum, value, i) => sum + (value / 255) ** 2.2 * [0.21, 0.72, 0.07][i], 0.05);
     const behind = node => {
         const colour = getComputedStyle(node).backgroundColor;
-        return colour === "rgba(0, 0, 0, 0)" ? behind(node.parentElement) : colour;
+        return colour.startsWith("rgba") ? behind(node.parentElement) : colour;
     };
     return light(getComputedStyle(node).color) / light(behind(node));
 }"""
@@ -182,7 +182,9 @@ def test_the_checks_can_fail(visit, faults):
         <span class="math">\(\nosuchmacro\)</span> <span class="math">\(x^2^3\)</span></p>`)"""
     )
     page.evaluate("MathJax.typesetPromise()")
-    assert len(page.evaluate(BAD_MATHS)) == 2
+    found = " ".join(page.evaluate(BAD_MATHS))
+    assert "nosuchmacro" in found
+    assert "Double exponent" in found
     assert page.evaluate(STICKING_OUT)
     page.evaluate("fetch('/missing').then(() => null)")
     assert faults.pop().startswith("404")

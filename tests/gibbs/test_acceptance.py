@@ -89,7 +89,8 @@ def test_a_leverage_cluster_never_misleads_in_silence(distance, shift, spread):
     assert is_right or any("rival explanation" in message for message in messages)
 
 
-@pytest.mark.parametrize("share", [pytest.param(0, marks=pytest.mark.slow), 0.2])
+@pytest.mark.slow
+@pytest.mark.parametrize("share", [0, 0.2])
 def test_regression_intervals_cover_and_are_not_wide(share):
     rng, covered, ratios, flagged, warned = np.random.default_rng(0), [], [], [], []
     for _ in range(60):
