@@ -35,6 +35,11 @@ def reference():
     return fit(line, X * 1.0, Y * 1.0)[0]
 
 
+@pytest.fixture(scope="module")
+def from_integers():
+    return fit(line, X, Y)[0]
+
+
 def slopes(*args, model=line, **options):
     return fit(model, *args, options=options)[0].samples["slope"]
 
@@ -65,8 +70,14 @@ def assert_same_posterior(post, other, unit=1):
         lambda a: pd.Series(a, dtype="Int64"),
     ],
 )
-def test_data_as_people_hold_it_gives_the_same_draws(hold, reference):
-    np.testing.assert_allclose(slopes(hold(X), hold(Y)), reference.samples["slope"], rtol=1e-6)
+def test_data_as_people_hold_it_gives_the_same_draws(hold, reference, from_integers):
+    twin = reference if hold is np.float32 else from_integers
+    np.testing.assert_allclose(slopes(hold(X), hold(Y)), twin.samples["slope"], rtol=1e-6)
+
+
+def test_integers_give_the_posterior_of_floats(reference, from_integers):
+    """They stay whole, since they may be indices. So rounding may differ, and part the chains."""
+    assert_same_posterior(from_integers, reference)
 
 
 def test_weights_keep_a_pandas_index_and_outliers_are_positions():
