@@ -10,9 +10,8 @@ def unit_noise(y):
     numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal(0, 30)), 1), obs=y)
 
 
-@pytest.mark.parametrize(
-    ("sd", "relative_size", "rate"), [(3, 2, 0.2), pytest.param(1, 1, 1, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("sd", "relative_size", "rate"), [(1, 2, 1), (3, 1, 0.2)])
 def test_the_variance_is_within_plus_between(sd, relative_size, rate):
     y = np.random.default_rng(0).normal(0, sd, 100)
     method = pb.ParticleFlow(unit_noise, learning_rate=rate, num_particles=40, num_steps=200)
