@@ -21,6 +21,7 @@ from jax._src import dtypes
 from jax.extend.core import Literal
 
 from postbayes.devices import to_host
+from postbayes.inputs import is_key
 
 MAX_PROGRAMS = 128
 """About a dozen fits' worth, each of a new model or size. JAX never frees compiled code by itself,
@@ -235,7 +236,7 @@ def _describe(value: Any) -> Hashable:
         return tuple((key, _describe(item)) for key, item in sorted(value.items()))
     if isinstance(value, tuple | list):
         return tuple(map(_describe, value))
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if is_key(value):
         return _describe(jax.random.key_data(value))
     if hasattr(value, "__array__") and not isinstance(value, type):
         array = np.asarray(value)

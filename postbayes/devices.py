@@ -19,7 +19,7 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import Partial
 
-from postbayes.inputs import in_float64, warn
+from postbayes.inputs import in_float64, is_key, warn
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -116,7 +116,7 @@ def _is_everywhere(inputs: Any) -> bool:
     """Whether every process holds these arrays. A GPU's sums may differ in their last digits."""
     parts = []
     for leaf in jax.tree.leaves(inputs):
-        own = np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf, float)
+        own = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf, float)
         own = own[np.isfinite(own)]
         scale = np.abs(own).max(initial=0) or 1.0
         parts += [own / scale, [np.log(scale)]]
@@ -124,10 +124,6 @@ def _is_everywhere(inputs: Any) -> bool:
     digest = values @ np.cos(np.arange(values.size))  # The order counts too.
     digests = process_allgather(np.array([values.size, digest]))
     return bool(np.allclose(digests, digests[0], rtol=0, atol=1e-6))
-
-
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _dealt(stack: np.ndarray, mesh: Mesh) -> jax.Array:

@@ -59,6 +59,11 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def is_key(value: Any) -> bool:
+    """Whether `value` is a typed JAX key, which NumPy cannot read."""
+    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def check_positive(name: str, value: Any, *, allow_zero: bool = False) -> None:
     """Require one finite number above zero. A traced value passes unread."""
     if is_traced(value):
@@ -89,7 +94,7 @@ def check_result_size(what: str, num_values: int, advice: str) -> None:
 
 def seed_words(seed: Any) -> tuple[int, ...]:
     """Read an integer or a JAX key as entropy for NumPy. Integer s equals `jax.random.key(s)`."""
-    if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
+    if is_key(seed):
         seed = jax.random.key_data(seed)
     words = np.asarray(seed)
     if words.ndim == 0 and words.dtype.kind in "iu":

@@ -19,7 +19,7 @@ from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model import predictive
 from postbayes.model.modes import Candidate
 from postbayes.model.target import Losses, Rates, Target
-from postbayes.overview import Overview
+from postbayes.overview import FOUR_DIGITS, Overview
 from postbayes.plot.posterior import plot_posterior
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Mode:
 
     def __repr__(self) -> str:
         def short(value: Any) -> str:
-            numbers = {"float_kind": "{:.4g}".format}
+            numbers = {"float_kind": FOUR_DIGITS}
             return np.array2string(np.asarray(value), separator=", ", formatter=numbers)  # type: ignore[arg-type]
 
         params = ", ".join(f"{name}={short(value)}" for name, value in self.params.items())

@@ -13,6 +13,7 @@ from postbayes.compilation import Program
 from postbayes.inputs import check_count, check_result_size, draw_keys
 from postbayes.predictives.futures import for_each, futures
 from postbayes.predictives.rules import Empirical, Parametric
+from postbayes.pytree import STATIC
 
 MIN_STEPS, STEPS_PER_ROW = 2000, 50
 BATCH_VALUES, MAX_BATCH = 2**19, 125
@@ -27,9 +28,9 @@ class Completion:
     """
 
     rows: np.ndarray
-    num_steps: int | None = field(metadata={"static": True})
-    length: int = field(metadata={"static": True})
-    size: int = field(metadata={"static": True})
+    num_steps: int | None = field(metadata=STATIC)
+    length: int = field(metadata=STATIC)
+    size: int = field(metadata=STATIC)
     imagine: Program | None
 
     @classmethod

@@ -22,6 +22,7 @@ from postbayes.inputs import (
     seed_words,
     warn,
 )
+from postbayes.overview import FOUR_DIGITS
 from postbayes.plot.posterior import plot_posterior
 from postbayes.posterior import interval_tails, read_only, shown_table
 from postbayes.predictives.completion import Completion
@@ -76,7 +77,7 @@ class MartingalePosterior:
         return plot_posterior(self._by_name, {}, {}, {}, {})
 
     def __repr__(self) -> str:
-        table = shown_table(self.summary()).to_string(float_format="{:.4g}".format)
+        table = shown_table(self.summary()).to_string(float_format=FOUR_DIGITS)
         return f"MartingalePosterior: {len(jax.tree.leaves(self.samples)[0])} draws\n{table}"
 
     @property
