@@ -109,7 +109,7 @@ def _has_one_device() -> bool:
 def _gathered(array: Any) -> np.ndarray:
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         return process_allgather(array, tiled=True)
-    return jax.device_get(array)
+    return array if is_key(array) else np.asarray(array)
 
 
 def _is_everywhere(inputs: Any) -> bool:
