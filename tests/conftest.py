@@ -15,7 +15,7 @@ settings.load_profile("quick")
 # Most of the suite's time is compilation. These flags halve it, and make the compiled code slower.
 # XLA reads them once, so notebooks and other child processes keep what users have.
 QUICK_FLAGS = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=1"
-QUICK_FLAGS += " --xla_llvm_disable_expensive_passes --xla_cpu_parallel_codegen_split_count=1"
+QUICK_FLAGS += " --xla_llvm_disable_expensive_passes"
 if jax.__version_info__ < (0, 11):
     QUICK_FLAGS += " --xla_cpu_use_fusion_emitters=false"
 with mock.patch.dict(os.environ, XLA_FLAGS=QUICK_FLAGS):

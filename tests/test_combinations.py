@@ -16,8 +16,16 @@ from tests.combinations import (
 )
 
 
+def marked(kind, method, name):
+    """Each run takes the refusals and every fourth diagonal, which meets every line and column."""
+    options, methods = TABLES[kind]
+    diagonal = list(options).index(name) + methods.index(method)
+    is_sampled = diagonal % 4 == 0 or published(kind, method, name)
+    return pytest.param(kind, method, name, marks=() if is_sampled else pytest.mark.exhaustive)
+
+
 @pytest.mark.filterwarnings("ignore:The belief has shrunk almost to a point")
-@pytest.mark.parametrize(("kind", "method", "name"), CELLS)
+@pytest.mark.parametrize(("kind", "method", "name"), [marked(*cell) for cell in CELLS])
 def test_a_cell_finds_the_truth_or_refuses_as_the_reference_says(kind, method, name):
     result, refusal = outcome(kind, method, name), published(kind, method, name)
     if refusal is None:

@@ -39,4 +39,4 @@ jobs:
         with:
           python-version: "3.13"
           cache: pip
-      - run: pip install -e ".[dev]" && pytest -m slow --numprocesses 2
+      - run: pip install -e ".[dev]" && pytest -m "slow or exhaustive" --numprocesses 2

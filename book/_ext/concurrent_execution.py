@@ -17,6 +17,9 @@ from sphinx.util import logging
 MAX_KERNELS = 4
 """Each may need 1.5 GB."""
 
+ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
+"""The kernels fill the cores, and BLAS's threads then spend their time waiting for each other."""
+
 logger = logging.getLogger(__name__)
 
 
@@ -29,7 +32,7 @@ def take_over(app: Sphinx, config: Config) -> None:
         notebook = nbformat.read(path, as_version=4)
         client = NotebookClient(notebook, timeout=config.nb_execution_timeout)
         try:
-            client.execute(cwd=str(path.parent))
+            client.execute(cwd=str(path.parent), env={**ONE_THREAD, **os.environ})
         except Exception as error:
             raise RuntimeError(f"{path.name} failed: {error}") from None
         logger.info("executed %s", path.name)

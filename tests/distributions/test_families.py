@@ -19,6 +19,8 @@ STEPS = {"TruncatedNormal": 4e-4, "CategoricalLogits": 1e-5}
 # In single precision, NumPyro's own log_prob is too coarse for these rows, which must give NaN.
 TOO_COARSE = {"PoissonMixture": [1], "OwnCounts": [7], "GammaMixture": [2]}
 
+SAMPLED = {*TOO_COARSE, *list(CASES)[::4]}
+
 
 def tolerance(name):
     return 1e-8 if name in CLOSED else 1e-5 if name in COUNTS else 1e-4
@@ -90,7 +92,9 @@ def test_log_integral_vanishes_in_proportion_to_the_power(name):
     np.testing.assert_allclose(errors / SMALL_POWER, 0, atol=2e-4)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [n if n in SAMPLED else pytest.param(n, marks=pytest.mark.exhaustive) for n in CASES]
+)
 def test_single_precision_agrees_with_double(name):
     """Values and first derivatives. Second derivatives need double precision."""
     double = np.array(taylor(name)(0.5)[:2])
