@@ -78,6 +78,8 @@ def replicate(world, seed):
             "method": name,
             "seed": seed,
             "error": median,
+            "low": low,
+            "high": high,
             "covers": low < 0 < high,
             "width": high - low,
             "interval_score": high - low + 40 * max(low, -high, 0),
