@@ -6,7 +6,8 @@ import functools
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-MIN_THREADED = 700
+# Below this a second thread saves an idle machine a quarter at most.
+MIN_THREADED = 1500
 
 
 def threads_for(size: int) -> AbstractContextManager[Any]:
