@@ -5,7 +5,6 @@
 Run nothing else meanwhile. `nuts` writes the table that chapter 9 plots.
 """
 
-import argparse
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpyro.distributions as dist
 import pandas as pd
 
 import postbayes as pb
-from tests.benchmarks.speed import in_fresh_process, peak_gigabytes, seconds
+from tests.benchmarks.speed import in_fresh_process, peak_gigabytes, run_studies, seconds
 
 LOSSES = {"ScoreMatching": pb.losses.ScoreMatching(), "KernelStein": pb.losses.KernelStein()}
 GAUSSIAN, GAMMA = pb.families.gaussian(), pb.families.gamma()
@@ -111,8 +110,4 @@ def coverage():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (proteins, rows, nuts, coverage)}
-    parser = argparse.ArgumentParser()
-    parser.add_argument("parts", nargs="*", metavar="part", help=", ".join(parts))
-    for chosen in parser.parse_args().parts or parts:
-        parts[chosen]()
+    run_studies(__doc__, proteins, rows, nuts, coverage, in_float64=False)

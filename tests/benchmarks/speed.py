@@ -138,9 +138,5 @@ def mmd():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (imports, stars, gradients, large, mmd)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     print(f"JAX {jax.__version__}, NumPyro {numpyro.__version__}; 'ours' is our time over theirs")
-    for name in parser.parse_args().parts or parts:
-        parts[name]()
+    run_studies(__doc__, imports, stars, gradients, large, mmd, in_float64=False)
