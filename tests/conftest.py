@@ -1,7 +1,6 @@
 import gc
 import math
 import os
-from unittest import mock
 
 import jax
 import pytest
@@ -13,13 +12,11 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 # Most of the suite's time is compilation. These flags halve it, and make the compiled code slower.
-# XLA reads them once, so notebooks and other child processes keep what users have.
-QUICK_FLAGS = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=1"
-QUICK_FLAGS += " --xla_llvm_disable_expensive_passes"
+# Notebooks inherit them. The book's own build runs each one with what users have.
+quick_flags = " --xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes"
 if jax.__version_info__ < (0, 11):
-    QUICK_FLAGS += " --xla_cpu_use_fusion_emitters=false"
-with mock.patch.dict(os.environ, XLA_FLAGS=QUICK_FLAGS):
-    jax.jit(abs)(1.0)
+    quick_flags += " --xla_cpu_use_fusion_emitters=false"
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + quick_flags
 # Tracing makes many short-lived objects, and records a traceback for each operation.
 gc.set_threshold(100_000)
 jax.config.update("jax_traceback_in_locations_limit", 0)

@@ -10,18 +10,13 @@ import jax
 import numpy as np
 import pytest
 
-from tests.conftest import QUICK_FLAGS
 from tests.devices.fits import FITS, Y
 
 ROOT = Path(__file__).parents[2]
 
 
 def start(file, num_devices, *options):
-    settings = {
-        "JAX_PLATFORMS": "cpu",
-        "JAX_NUM_CPU_DEVICES": str(num_devices),
-        "XLA_FLAGS": QUICK_FLAGS,
-    }
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(num_devices)}
     command = [sys.executable, "-m", "tests.devices.fits", file, *options]
     return subprocess.Popen(command, cwd=ROOT, env=os.environ | settings)
 

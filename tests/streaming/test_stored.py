@@ -63,8 +63,9 @@ def test_every_stored_format_resumes_as_it_did(name):
         np.testing.assert_allclose(resumed(name, path), expected, rtol=1e-6, atol=1e-9)
 
 
-def test_a_state_resumes_identically_in_new_processes(tmp_path):
+def test_a_state_resumes_identically_in_new_processes(tmp_path, monkeypatch):
     """Both halves run in children, which share the compiler settings that users have."""
+    monkeypatch.delenv("XLA_FLAGS")
     start = "from tests.streaming.test_stored import *\nfor name in ('kalman', 'detector'):\n"
     start += f"    path = Path({str(tmp_path)!r}) / (name + '.npz')\n"
     save = """    state = halfway(name)
