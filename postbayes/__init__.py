@@ -14,6 +14,7 @@ from postbayes import (
     segments,
     weights,
 )
+from postbayes.alerts import PostBayesWarning
 from postbayes.conjugate import ConjugateFit, ConjugatePosterior, GPFit, RobustGP
 from postbayes.distributions.exponential import ExponentialFamily
 from postbayes.distributions.intractable import Unnormalized
@@ -21,7 +22,6 @@ from postbayes.distributions.simulator import Simulator
 from postbayes.exact import Dual, GridPosterior, GridResult
 from postbayes.flows import ParticleFlow, ParticlePosterior, PredictivelyOrientedPosterior
 from postbayes.gibbs import GeneralizedABC, GibbsPosterior, OptimisticFit, OptimisticLikelihood
-from postbayes.inputs import PostBayesWarning
 from postbayes.model.handler import generalize
 from postbayes.model.sites import loss_term
 from postbayes.posterior import Mode, Posterior

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.tables import first_position, read_numbers
+
 Form = Literal["traced", "numpy", "jax", "pandas"]
 
 FORMS: tuple[Form, ...] = ("traced", "numpy", "jax", "pandas")
@@ -162,50 +164,10 @@ class Arguments:
         return array
 
 
-def first_position(flags: np.ndarray) -> int | tuple[int, ...]:
-    """Where `flags` is first true, as one would index it."""
-    position = tuple(np.argwhere(np.atleast_1d(flags))[0].tolist())
-    return position[0] if len(position) == 1 else position
-
-
 def _positional_names(model: Callable[..., Any], count: int) -> list[str]:
     parameters = inspect.signature(model).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return (names + [f"args[{i}]" for i in range(len(names), count)])[:count]
-
-
-def read_numbers(value: Any) -> np.ndarray | None:
-    """A 64-bit copy of `value` with gaps as NaN, or None if it is not numeric data.
-
-    A lone integer is a size or a switch, and a tuple of arrays is a container: both stay.
-    """
-    if isinstance(value, tuple):
-        is_data = type(value) is tuple and len(value) > 0 and all(map(np.isscalar, value))
-    else:
-        is_data = isinstance(value, float | list | range) or hasattr(value, "__array__")
-    if not is_data or isinstance(value, np.integer | np.bool_):
-        return None
-    if np.ma.isMaskedArray(value):
-        value = np.where(np.ma.getmaskarray(value), np.array(None), value.data)
-    try:
-        array = np.array(value)
-    except (ValueError, TypeError):  # Ragged, or a JAX key.
-        return None
-    if array.dtype == object:
-        array = _from_objects(array)
-    kind = array.dtype.kind
-    return array.astype({"f": float, "b": bool}.get(kind, np.int64)) if kind in "fiub" else None
-
-
-def _from_objects(array: np.ndarray) -> np.ndarray:
-    """Read None and pandas' NA as NaN. Anything else that is no number stays an object."""
-    import pandas as pd
-
-    gaps = pd.isna(array)
-    if not all(pd.api.types.is_number(v) or pd.api.types.is_bool(v) for v in array[~gaps]):
-        return array
-    filled = np.array(np.where(gaps, np.nan, array).tolist())
-    return filled.astype(float) if filled.dtype == object else filled
 
 
 def _jax_friendly(table: Any) -> Any:

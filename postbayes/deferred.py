@@ -9,7 +9,8 @@ import numpy as np
 
 from postbayes.diagnostics.rows import flag_outliers, summarize_rows
 from postbayes.inputs import in_float64
-from postbayes.posterior import Posterior, describe_rows, read_only
+from postbayes.posterior import Posterior, describe_rows
+from postbayes.results import read_only
 
 MAX_EAGER = 100_000
 """Rows times parameters."""
@@ -23,7 +24,7 @@ class DeferredPosterior(Posterior):
     outliers: Any = field(init=False)
 
     def __post_init__(self) -> None:
-        read_only(self.samples)
+        super().__post_init__()
         if self._source.target.num_rows * self._source.target.layout.size <= MAX_EAGER:
             self._judge_rows()
 

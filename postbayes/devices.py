@@ -19,7 +19,9 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import Partial
 
-from postbayes.inputs import in_float64, is_key, warn
+from postbayes.alerts import warn
+from postbayes.caching import compiled
+from postbayes.inputs import is_key
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -36,9 +38,8 @@ def in_parallel(function: Callable[[S], T], items: Iterable[S]) -> Iterator[T]:
     """
     device = jax.default_device.value  # A new thread would forget the user's choice.
 
-    @in_float64
     def task(item: S) -> T:
-        with jax.default_device(device):
+        with jax.enable_x64(True), jax.default_device(device):
             return jax.device_get(function(item))
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -77,8 +78,9 @@ def mesh_for(inputs: Any) -> Mesh | None:
         # From here on their calls no longer pair up, so they must not wait for each other again.
         _processes_differ = True
         warn(
+            "processes-differ",
             "The processes were given different work, so from now on each uses only its own "
-            "devices. To share a fit, give them all the same model, data, options and seed."
+            "devices. To share a fit, give them all the same model, data, options and seed.",
         )
         return mesh_for(inputs)
     return Mesh(np.array(_devices()), (AXIS,))
@@ -131,7 +133,7 @@ def _dealt(stack: np.ndarray, mesh: Mesh) -> jax.Array:
     return jax.make_array_from_callback(stack.shape, sharding, stack.__getitem__)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(compiled, static_argnums=0)
 def _side_by_side(mesh: Mesh, work: Partial, stacks: Any) -> Any:
     """The devices exchange nothing here, so a slow task's loop holds up no other's."""
 

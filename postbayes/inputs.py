@@ -1,13 +1,11 @@
-"""Validation of options, the float64 scope and the package's warning."""
+"""Validation of options, and the scope in which the package computes."""
 
 from __future__ import annotations
 
 import functools
-import inspect
 import numbers
-import warnings
+import threading
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -20,35 +18,18 @@ MAX_RESULT_VALUES = 2**28
 """The most numbers that one result may hold: 2 GiB in float64."""
 
 
-class PostBayesWarning(UserWarning):
-    """A result should not be trusted as it stands. The message says why, and what to do.
-
-    Examples
-    --------
-    Turn these warnings into errors, as a pipeline with nobody watching might:
-
-    >>> import warnings
-    >>> import postbayes as pb
-    >>> with warnings.catch_warnings():
-    ...     warnings.simplefilter("error", pb.PostBayesWarning)
-    """
-
-
-def warn(message: str) -> None:
-    """Issue a `PostBayesWarning` that points at the caller's own line."""
-    package = str(Path(__file__).parent)
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, PostBayesWarning, stacklevel=level)
+_turn = threading.RLock()
 
 
 def in_float64(function: Callable[P, T]) -> Callable[P, T]:
-    """Run `function` in double precision, leaving JAX's global setting alone."""
+    """Run `function` in double precision, leaving JAX's global setting alone.
+
+    Threads take turns here, because NumPyro's handlers and BLAS's thread limit are global.
+    """
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        with jax.enable_x64(True):
+        with _turn, jax.enable_x64(True):
             return function(*args, **kwargs)
 
     return wrapped

@@ -16,6 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from postbayes.caching import compiled
+
 CHUNK_STEPS = 4096
 CHUNK_VALUES = 2**19
 """A chunk is cut short at this many numbers, which still fit in the processor's cache."""
@@ -145,7 +147,7 @@ def _one_ahead(items: Iterable[Any]) -> Iterator[Any]:
     yield from waiting
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(compiled, static_argnums=0)
 def _run_chunk(recursion: Recursion, settings: Any, carry: Any, rows: Any, count: Any) -> Any:
     if recursion.prepare is not None:
         rows = recursion.prepare(settings, rows)

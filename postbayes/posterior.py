@@ -21,8 +21,8 @@ from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model import predictive
 from postbayes.model.modes import Candidate
 from postbayes.model.target import Losses, Rates, Target
-from postbayes.overview import FOUR_DIGITS, Overview
 from postbayes.plot.posterior import plot_posterior
+from postbayes.results import FOUR_DIGITS, Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -130,7 +130,7 @@ class Statistics(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Posterior(Overview):
+class Posterior(Result):
     """Draws from a posterior, and what they say about the data. A method's ``fit`` makes one.
 
     Fields with a value for each row are dicts by site if several sites are observed. A field
@@ -182,9 +182,6 @@ class Posterior(Overview):
     outliers: Any
     modes: tuple[Mode, ...] | None
     _source: Source
-
-    def __post_init__(self) -> None:
-        read_only((self.samples, self.weights, self.outliers))
 
     def summary(
         self, names: str | Sequence[str] | None = None, *, level: float = 0.95
@@ -453,14 +450,6 @@ class Posterior(Overview):
             sites = self._source.target.layout.data
             field = {name: field for name, site in sites.items() if not site.is_term}
         return {name: value for name, value in field.items() if value is not None}
-
-
-def read_only(tree: Any) -> Any:
-    """`tree` itself, with its NumPy arrays locked."""
-    for leaf in jax.tree.leaves(tree):
-        if isinstance(leaf, np.ndarray):
-            leaf.flags.writeable = False
-    return tree
 
 
 def interval_tails(level: float) -> dict[str, float]:

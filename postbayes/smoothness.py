@@ -5,6 +5,7 @@ from __future__ import annotations
 import jax
 import numpy as np
 
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.losses.corners import has_jump
 from postbayes.losses.simulation import simulate
@@ -46,6 +47,6 @@ def _draws_jump(target: Target, name: str) -> bool:
     return bool(_jumps_between(program, target.start.point + target.start.spread * noise))
 
 
-@jax.jit
+@compiled
 def _jumps_between(draws: Program, points: jax.Array) -> jax.Array:
     return has_jump(jax.vmap(draws), points)

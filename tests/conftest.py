@@ -6,7 +6,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from postbayes import compilation
+from postbayes import caching
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
@@ -24,14 +24,15 @@ jax.config.update("jax_traceback_in_locations_limit", 0)
 
 @pytest.fixture(autouse=True, scope="module")
 def _little_compiled_code():
-    """Many tests compile without a `Program`, so the package's own limit does not count them."""
-    compilation.forget_compiled_code()
+    """Many tests compile code of their own, which the package's limit does not count."""
+    caching.forget_compiled_code()
+    jax.clear_caches()
 
 
 @pytest.fixture
 def compile_log(caplog, monkeypatch):
     """The log, for a test that needs what it compiles to be kept."""
-    monkeypatch.setattr(compilation, "MAX_PROGRAMS", math.inf)
+    monkeypatch.setattr(caching, "MAX_PROGRAMS", math.inf)
     return caplog
 
 

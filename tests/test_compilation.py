@@ -1,23 +1,26 @@
-"""Compiled code is reused, and never piles up."""
+"""Compiled code is reused, is never stale, and never piles up."""
 
 import jax
 import numpy as np
 
-from postbayes import compilation
+from postbayes import caching
 from postbayes.compilation import Program
 
 
 def test_compiled_code_is_reused_until_there_is_too_much(monkeypatch):
-    monkeypatch.setattr(compilation, "MAX_PROGRAMS", 4)
-    compilation.forget_compiled_code()
-    compiled_sizes = []
+    monkeypatch.setattr(caching, "MAX_PROGRAMS", 5)
+    caching.forget_compiled_code()
+    compiled_sizes, users_traces = [], []
 
-    @jax.jit
+    @caching.compiled
     def call(program, x):
         compiled_sizes.append(x.size)
         return program(x)
 
-    for size in (1, 2, 1, 2, 3, 4, 5, 1, 5):
+    users_own = jax.jit(lambda x: users_traces.append(x) or x)
+    for size in (1, 2, 1, 2, 3, 4, 5, 1, 1):
         x = np.ones(size)
         assert call(Program.trace(lambda x: x.sum(), x), x) == size
+        users_own(1.0)
     assert compiled_sizes == [1, 2, 3, 4, 5, 1]
+    assert len(users_traces) == 1

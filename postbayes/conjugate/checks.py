@@ -5,10 +5,11 @@ from __future__ import annotations
 import jax
 import numpy as np
 
+from postbayes.alerts import warn
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.conjugate.quadratic import Scorer
 from postbayes.conjugate.sample import Sample
-from postbayes.inputs import warn
 from postbayes.losses.corners import CORNER, ROUGH_OPERATIONS, has_jump
 from postbayes.losses.stein import ScoreMatching
 
@@ -38,12 +39,13 @@ def check_family(scorer: Scorer, sample: Sample) -> None:
         tenth, low, high = np.quantile(probes.reshape(count, -1), [0.1, 0.25, 0.75], axis=0)
         if (is_suspect & (tenth < CROWDED * (high - low) / 1.349)).any():
             warn(
+                "support",
                 "The data crowd against 0, and the family lives on the whole line. If they cannot "
-                f"be negative, the fit is biased: {GIVE_SUPPORT}"
+                f"be negative, the fit is biased: {GIVE_SUPPORT}",
             )
 
 
-@jax.jit
+@compiled
 def _jumps(terms: Program, probes: jax.Array) -> jax.Array:
     slopes = jax.jacfwd(lambda point: terms(point.reshape(probes.shape[1:])))
     return has_jump(jax.vmap(lambda point: slopes(point).ravel()), probes.reshape(len(probes), -1))

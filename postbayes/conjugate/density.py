@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from scipy.special import logsumexp
 
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.distributions.supports import Box
 from postbayes.losses.bulk import Bulk
@@ -63,6 +64,6 @@ def _check_integrable(thetas: np.ndarray, log_ends: np.ndarray) -> None:
         )
 
 
-@jax.jit
+@compiled
 def _at_each(terms: Program, points: jax.Array) -> jax.Array:
     return jax.vmap(terms)(points)

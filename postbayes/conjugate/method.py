@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from postbayes import progress
+from postbayes.alerts import warn
 from postbayes.conjugate.bell import with_best_bell
 from postbayes.conjugate.calibration import Calibration
 from postbayes.conjugate.checks import check_family
@@ -19,7 +20,7 @@ from postbayes.conjugate.sample import Sample
 from postbayes.distributions.exponential import ExponentialFamily
 from postbayes.distributions.parameters import Prior, Region, check_prior
 from postbayes.distributions.supports import Box, read_support
-from postbayes.inputs import check_positive, in_float64, warn
+from postbayes.inputs import check_positive, in_float64
 from postbayes.learning_rates import InformationMatching, InvariantTrace, Rule
 from postbayes.losses.bulk import Bulk
 from postbayes.losses.stein import KernelStein, ScoreMatching, SteinLoss
@@ -222,13 +223,15 @@ class ConjugatePosterior:
             and (share := np.mean(weights < IGNORED)) > MANY_IGNORED
         ):
             warn(
+                "many-outliers",
                 f"The automatic weight all but ignores {share:.0%} of the rows. Look at .weights. "
-                "If they are not errors, give the loss a wider weight, such as pb.weights.IMQ."
+                "If they are not errors, give the loss a wider weight, such as pb.weights.IMQ.",
             )
         if num_calibrated and len(weights) < (
             least := max(MIN_ROWS, ROWS_PER_PARAMETER * num_calibrated)
         ):
             warn(
+                "learning-rate",
                 f"The automatic learning rate needs {least} rows or more, and there are "
-                f"{len(weights)}, so the intervals may be too narrow. Give it a number."
+                f"{len(weights)}, so the intervals may be too narrow. Give it a number.",
             )

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from postbayes import progress
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.conjugate.sample import Sample
 from postbayes.distributions.exponential import ExponentialFamily
@@ -123,7 +124,7 @@ class Scorer:
                 yield block
 
 
-_features = jax.jit(features)
+_features = compiled(features)
 
 
 def _dot(phi: np.ndarray, theta: np.ndarray) -> np.ndarray:
@@ -190,7 +191,7 @@ def _kernel_products(kernel: Any, white: np.ndarray, *tables: np.ndarray) -> lis
     return [np.concatenate(each)[:count] for each in zip(*parts, strict=True)]
 
 
-@jax.jit
+@compiled
 def _block_products(
     kernel: Any, start: int, white: jax.Array, first: jax.Array, second: jax.Array
 ) -> tuple[jax.Array, jax.Array]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from postbayes.alerts import warn
 from postbayes.conjugate.gaussian import updated
 from postbayes.conjugate.quadratic import Scored
 from postbayes.distributions.parameters import Prior
-from postbayes.inputs import warn
 from postbayes.learning_rates.base import InvariantTrace, Rule
 from postbayes.learning_rates.information_matching import UNINFORMED
 
@@ -33,8 +33,9 @@ def choose_rate(rule: Rule, scored: Scored, prior: Prior) -> float:
             return matched
         rate = matched if number < MAX_ROUNDS // 2 else np.sqrt(rate * matched)  # To end a cycle.
     warn(
+        "learning-rate",
         "The automatic learning rate did not settle, so the width of the intervals is arbitrary. "
-        "Check the prior's scale, or give `learning_rate` a number."
+        "Check the prior's scale, or give `learning_rate` a number.",
     )
     return float(rate)
 

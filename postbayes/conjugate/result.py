@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from postbayes.alerts import warn
 from postbayes.conjugate.calibration import Calibration
 from postbayes.conjugate.density import densities
 from postbayes.conjugate.gaussian import updated
@@ -19,11 +20,11 @@ from postbayes.conjugate.sample import Sample
 from postbayes.conjugate.truncation import Truncated
 from postbayes.distributions.exponential import ExponentialFamily
 from postbayes.distributions.parameters import Prior, Region
-from postbayes.inputs import check_count, check_result_size, in_float64, seed_words, warn
+from postbayes.inputs import check_count, check_result_size, in_float64, seed_words
 from postbayes.losses.stein import KernelStein, SteinLoss
-from postbayes.overview import Overview
 from postbayes.plot.posterior import plot_density, plot_posterior
 from postbayes.posterior import MAX_REPR_ROWS, interval_tails, shown_table
+from postbayes.results import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,7 +43,7 @@ LONG_RUN = 20
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class ConjugateFit(Overview):
+class ConjugateFit(Result):
     """A Gaussian posterior, perhaps cut to a constraint. `ConjugatePosterior` makes one.
 
     Attributes
@@ -182,8 +183,9 @@ class ConjugateFit(Overview):
         run = earlier + len(weights) - 1 - int(heeded.max(initial=-1))
         if earlier < LONG_RUN <= run:
             warn(
+                "lost-track",
                 f"The weight has all but ignored the latest {run} rows, since it stays where the "
-                "first fit put it. If the process has moved, fit again on recent rows."
+                "first fit put it. If the process has moved, fit again on recent rows.",
             )
         return run
 
@@ -244,7 +246,7 @@ class ConjugateFit(Overview):
                 self.pdf(self._kept[0], draws[:400])
             except ValueError as error:
                 is_scalar = False
-                warn(f"The plot leaves out the density. {error}")
+                warn("plot-incomplete", f"The plot leaves out the density. {error}")
         figure = plot_posterior(
             samples if len(samples) == draws.shape[1] <= MAX_PANELS else {"theta": draws},
             weights,

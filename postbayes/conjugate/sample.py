@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from postbayes.alerts import warn
 from postbayes.arguments import Arguments
 from postbayes.distributions.supports import Box
-from postbayes.inputs import warn
 
 
 class Sample(NamedTuple):
@@ -51,7 +51,10 @@ class Sample(NamedTuple):
         gaps = np.isnan(flat)
         is_present = ~gaps.any(1)
         if partial := np.sum(~is_present & ~gaps.all(1)):
-            warn(f"`x` has {partial} rows that are partly NaN, and they are dropped whole.")
+            warn(
+                "missing-values",
+                f"`x` has {partial} rows that are partly NaN, and they are dropped whole.",
+            )
         kept = flat if is_present.all() else flat[is_present]
         return cls(kept.reshape(len(kept), *shape), is_present, labels, columns)
 

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from scipy.special import ndtr, ndtri, softmax
 
+from postbayes.alerts import warn
 from postbayes.conjugate.gaussian import Gaussian
 from postbayes.conjugate.tilting import Tilting, cut_moments
 from postbayes.distributions.parameters import Region
-from postbayes.inputs import warn
 
 NEGLIGIBLE = 1e-10
 """A constraint that cuts off less mass than this is left out of the moments."""
@@ -76,7 +76,10 @@ class Truncated:
         while found < count:
             if tried > POOL_SIZE and found < MIN_ACCEPTANCE * tried:
                 draws, weights = self._pool
-                warn("The constraint is so tight that draws are resampled, and some will repeat.")
+                warn(
+                    "few-effective-draws",
+                    "The constraint is so tight that draws are resampled, and some will repeat.",
+                )
                 return rng.choice(draws, count, p=weights)
             size = min(POOL_SIZE, 64 + (count - found) * (tried + 1) // (found + 1))
             draws, log_weights = self._propose(size, rng)
@@ -100,8 +103,9 @@ class Truncated:
         weights = softmax(log_weights)
         if (effective := 1 / np.sum(weights**2)) < MIN_EFFECTIVE:
             warn(
+                "few-effective-draws",
                 f"The constraint is so tight that the moments rest on about {effective:.0f} "
-                "draws. Compare with .untruncated: the data may contradict the constraint."
+                "draws. Compare with .untruncated: the data may contradict the constraint.",
             )
         return draws, weights
 

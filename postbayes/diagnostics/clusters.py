@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtri
 
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.model.bound import Evaluation
 from postbayes.model.newton import Minimum
@@ -88,7 +89,7 @@ def _means_and_shares(at: Evaluation, losses: Losses) -> dict[str, tuple[jax.Arr
     return values
 
 
-@jax.jit
+@compiled
 def _along_axes(
     program: Program, chosen: dict[str, jax.Array], point: jax.Array, axes: jax.Array
 ) -> dict[str, tuple[jax.Array, ...]]:

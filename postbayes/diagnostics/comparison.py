@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from postbayes import progress
+from postbayes.alerts import warn, withheld_warnings
 from postbayes.diagnostics import row_effects
 from postbayes.diagnostics.digits import written
 from postbayes.diagnostics.pictures import plot_comparison
 from postbayes.diagnostics.refitting import (
-    collected_warnings,
     reweighted,
     row_index,
     source_of,
@@ -21,10 +21,10 @@ from postbayes.diagnostics.refitting import (
     written_label,
 )
 from postbayes.diagnostics.rows import flags_at
-from postbayes.inputs import in_float64, warn
+from postbayes.inputs import in_float64
 from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model.target import Target
-from postbayes.overview import Overview
+from postbayes.results import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -76,7 +76,7 @@ class _Belief(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Comparison(Overview):
+class Comparison(Result):
     """A robust posterior beside ordinary Bayes. `compare` makes one.
 
     A row is *doubted* if the robust fit flags it, or gives it a weight below 0.1. Rows carry the
@@ -292,11 +292,11 @@ def _refit(source: Any, kept: Mapping[str, np.ndarray], subject: str) -> Any:
     options["clusters"] = None
     if getattr(getattr(source.method, "sampler", None), "_simulates_afresh", False):
         options["sampler"] = "auto"
-    with collected_warnings() as messages:
+    with withheld_warnings() as found:
         fit = with_options(source.method, **options)._fit(reweighted(source.target, kept))
-    for message in messages:
-        if "misses much of the data" not in message:  # Outliers do that to Bayes: no news.
-            warn(f"{subject}: {message}")
+    for each in found:
+        if each.code != "many-outliers":  # That Bayes' rule fits the outliers badly is no news.
+            warn(each.code, f"{subject}: {each.message}")
     return fit
 
 

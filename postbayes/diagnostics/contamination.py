@@ -10,13 +10,9 @@ import jax
 import numpy as np
 
 from postbayes import progress as bars
+from postbayes.alerts import withheld_warnings
 from postbayes.arguments import Arguments
-from postbayes.diagnostics.refitting import (
-    as_columns,
-    collected_warnings,
-    reweighted,
-    with_options,
-)
+from postbayes.diagnostics.refitting import as_columns, reweighted, with_options
 from postbayes.inputs import in_float64, seed_words
 from postbayes.model.target import Target
 
@@ -270,7 +266,7 @@ def _mixture(counts: np.ndarray, size: int, share: float) -> np.ndarray:
 
 
 def _line(fit: Fitter, share: float, statistic: Any) -> dict[str, Any]:
-    with collected_warnings() as messages:
+    with withheld_warnings() as messages:
         try:
             result = fit(share)
         except Exception as error:

@@ -12,7 +12,8 @@ import numpyro.distributions as dist
 from numpyro.distributions.transforms import biject_to
 from scipy.special import rel_entr
 
-from postbayes.inputs import check_result_size, in_float64, warn
+from postbayes.alerts import warn
+from postbayes.inputs import check_result_size, in_float64
 
 MAX_MISSED = 0.01
 """A density whose mass on the grid is further than this from 1 is warned of."""
@@ -316,7 +317,8 @@ def _check_mass(name: str, mass: np.ndarray) -> None:
     worst = np.ravel(mass)[np.argmax(np.abs(mass - 1))]
     if abs(worst - 1) > MAX_MISSED:
         warn(
+            "grid",
             f"`{name}` has mass {worst:.3g} on the grid, not 1, so the result is unreliable. "
             "Normalise it, or pass a wider or finer `grid`. An array holds a density's values, "
-            "and not draws."
+            "and not draws.",
         )

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from scipy.linalg import solve_triangular
 
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.diagnostics.rows import thin
 from postbayes.inputs import in_float64
@@ -109,7 +110,7 @@ def kernel_gradient_discrepancy(
     return float(np.sqrt(max(0.0, stein_products(points, -gradients, root, kernel).blocks.item())))
 
 
-@jax.jit
+@compiled
 def _gradients(energy: Program, points: jax.Array) -> jax.Array:
     return jax.lax.map(jax.grad(energy), points)
 
@@ -150,4 +151,4 @@ def stein_products(
     return Products(blocks, float(np.sum(s**2) / count + trace))  # Both kernels' slope at 0 is −½.
 
 
-_profile = jax.jit(lambda kernel, squares: kernel._derivatives(squares))
+_profile = compiled(lambda kernel, squares: kernel._derivatives(squares))

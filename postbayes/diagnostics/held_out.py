@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.inputs import as_key, draw_keys
 from postbayes.losses.base import Loss
@@ -74,7 +75,7 @@ def _measure(name: str, at: Evaluation, losses: Losses, simulated: Any) -> HeldO
     return HeldOut(drops(losses[name], rows), rows.log_density(), overlap)
 
 
-@jax.jit
+@compiled
 def _over_draws(
     measure: Program, simulate: Program, block: jax.Array, points: jax.Array, keys: jax.Array
 ) -> HeldOut:

@@ -9,11 +9,12 @@ import numpy as np
 from scipy.special import logsumexp
 
 from postbayes import progress as bars
+from postbayes.alerts import warn
 from postbayes.diagnostics import convergence, pareto
 from postbayes.diagnostics.held_out import HeldOut, held_out
 from postbayes.diagnostics.refitting import row_index, source_of
-from postbayes.inputs import in_float64, seed_words, warn
-from postbayes.overview import Overview
+from postbayes.inputs import in_float64, seed_words
+from postbayes.results import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,7 +30,7 @@ MAX_LISTED = 8
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class LeaveOneOut(Overview):
+class LeaveOneOut(Result):
     """How well a posterior predicts each row from all the others. `loo` makes one.
 
     Examples
@@ -276,10 +277,11 @@ def _warn_of_heavy_tails(name: str, shapes: pd.Series, limit: float) -> None:
     if rows := shapes.index[shapes > limit].tolist():
         listed = ", ".join(map(str, rows[:MAX_LISTED])) + ", ..." * (len(rows) > MAX_LISTED)
         warn(
+            "few-effective-draws",
             f"Leave-one-out is unreliable, and probably too kind, for {len(rows)} of the "
             f"{len(shapes)} rows of site {name!r} ({listed}): their Pareto k is above {limit:.2g}. "
             "Each moves the posterior a long way. Refit with each of them set to NaN, or use "
-            "K-fold cross-validation."
+            "K-fold cross-validation.",
         )
 
 

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpyro.primitives import Messenger
 
-from postbayes.inputs import PostBayesWarning
 from postbayes.losses.rows import multiply
 from postbayes.model.sites import Message
 from postbayes.model.target import Target
@@ -39,20 +36,6 @@ def with_options(method: Any, **options: Any) -> Any:
     """A copy of one of this package's methods, with those of the options that it has."""
     names = {field.name for field in dataclasses.fields(method)} & set(options)
     return dataclasses.replace(method, **{name: options[name] for name in names})
-
-
-@contextmanager
-def collected_warnings() -> Iterator[list[str]]:
-    """Hold back each `PostBayesWarning`. The list has their messages once the block has ended."""
-    messages: list[str] = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", PostBayesWarning)
-        yield messages
-    for each in caught:
-        if issubclass(each.category, PostBayesWarning):
-            messages.append(str(each.message))
-        else:
-            warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
 
 
 def source_of(name: str, post: Any) -> Any:

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from postbayes import progress as bars
-from postbayes.diagnostics.refitting import collected_warnings, with_options
+from postbayes.alerts import withheld_warnings
+from postbayes.diagnostics.refitting import with_options
 from postbayes.inputs import check_count, check_positive, seed_words
 
 if TYPE_CHECKING:
@@ -147,7 +148,7 @@ def _fit(method: Any, data: Any, seed: int) -> tuple[Mapping[str, Any], bool]:
         # With one seed, the sampler's error would be alike in every fit, and not average out.
         method = with_options(method, seed=seed, progress=False)
     fit = getattr(method, "fit", method)
-    with collected_warnings() as messages:
+    with withheld_warnings() as messages:
         if isinstance(data, Mapping):
             result = fit(**data)
         else:

@@ -12,6 +12,7 @@ from jax import Array
 from jax.scipy.special import gammaln, i0e, logsumexp
 from jax.typing import ArrayLike
 
+from postbayes.caching import compiled
 from postbayes.distributions.registry import formula, register_power_integral
 from postbayes.distributions.special import (
     LOG_TWO_PI,
@@ -107,7 +108,7 @@ def _von_mises(concentration: Array, power: Array) -> Array:
 # Families on a half-line or an interval. A pole at the boundary can make the integral diverge.
 
 
-@jax.jit
+@compiled
 def _gamma_moment(shape: Array, shift: ArrayLike, power: Array) -> Array:
     """log Γ(m) − m log a − a log Γ(shape) for m = a·shape − shift, and inf if m ≤ 0.
 

@@ -15,6 +15,7 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
+from postbayes.caching import compiled
 from postbayes.distributions.closed_forms import normal
 from postbayes.distributions.registry import formula, register_power_integral
 from postbayes.distributions.rowwise import rowwise
@@ -102,7 +103,7 @@ def _negative_binomial_rule(mean: Array, variance: Array) -> tuple[Array, Array]
 
 @formula(dist.GammaPoisson, "concentration", "rate")
 @formula(dist.NegativeBinomialLogits, "concentration", "rate")
-@jax.jit
+@compiled
 @rowwise
 def _negative_binomial(concentration: Array, rate: Array, power: Array) -> Array:
     mean = floored(concentration / rate)
@@ -201,7 +202,7 @@ def _over_trials(total: Callable[..., Array], trials: ArrayLike, *parameters: Ar
 
 @cache
 def _compiled(total: Callable[..., Array], most: int | None) -> Callable[..., Array]:
-    return jax.jit(rowwise(partial(total, most)))
+    return compiled(rowwise(partial(total, most)))
 
 
 def _binomial(most: int | None, trials: Array, p: Array, q: Array, power: Array) -> Array:

@@ -7,13 +7,13 @@ tanh(log(rate) / 4). The series is fitted once for each power b, so a row costs 
 import math
 from functools import cache
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import logsumexp
 
+from postbayes.caching import compiled
 from postbayes.distributions.registry import formula
 from postbayes.distributions.rowwise import rowwise
 from postbayes.distributions.rules import column
@@ -28,7 +28,7 @@ _NUM_TERMS = 160
 
 
 @formula(dist.Poisson, "rate")
-@jax.jit
+@compiled
 @rowwise
 def _poisson(rate: Array, power: Array) -> Array:
     rates, log_probs, log_strides, to_coefficients = (

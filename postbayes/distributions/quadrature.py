@@ -17,6 +17,7 @@ from jax import Array
 from jax.lax import stop_gradient
 from numpyro.distributions import Distribution
 
+from postbayes.caching import compiled
 from postbayes.distributions.components import (
     batch_shape,
     collect,
@@ -85,7 +86,7 @@ def _probe(
 Probe = Callable[[Array], tuple[Array, Array]]
 
 
-@partial(jax.jit, static_argnames="num_nodes")
+@partial(compiled, static_argnames="num_nodes")
 def _rule(left: Array, right: Array, marks: Landmarks, num_nodes: int) -> tuple[Array, Array]:
     """Nodes and weights, shaped (node, panel, *batch), even in the log of the length scale."""
     growth = stop_gradient(_log_growth(left, right, marks))

@@ -14,9 +14,9 @@ from jax.errors import JAXTypeError
 from jax.tree_util import Partial
 from numpyro.distributions import constraints
 
+from postbayes.alerts import warn
 from postbayes.distributions.intractable import Intractable, read_shape
 from postbayes.distributions.supports import read_support, without_derivative
-from postbayes.inputs import warn
 
 NO_GRADIENT = (
     "This simulator's draws have no gradient, because it is written in NumPy or gives whole "
@@ -113,8 +113,9 @@ class Simulator(Intractable):
         key = traced.jaxpr.invars[0]
         if not any(each is key for step in traced.jaxpr.eqns for each in step.invars):
             warn(
+                "simulator",
                 "`sample_fn` never uses its key, so it always gives the same draws. If it should "
-                'be random, take the noise from jax.random, or pass backend="numpy".'
+                'be random, take the noise from jax.random, or pass backend="numpy".',
             )
         return one
 

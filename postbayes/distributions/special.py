@@ -2,10 +2,11 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
+
+from postbayes.caching import compiled
 
 LOG_TWO_PI = math.log(2 * math.pi)
 
@@ -24,7 +25,7 @@ def stirling_series(x: Array) -> Array:
     return total * inverse
 
 
-@jax.jit
+@compiled
 def stirling_error(x: Array) -> Array:
     """log Γ(x) − (x − ½) log x + x − ½ log 2π, for x > 0."""
     is_small = x < _STIRLING_FROM

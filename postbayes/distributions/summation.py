@@ -19,6 +19,7 @@ from jax.lax import stop_gradient
 from numpyro.distributions import Distribution
 from numpyro.distributions.discrete import HurdleProbs, ZeroInflatedLogits, ZeroInflatedProbs
 
+from postbayes.caching import compiled
 from postbayes.distributions.components import (
     batch_shape,
     bound_arrays,
@@ -113,7 +114,7 @@ def _bulk(component: Distribution, like: Array) -> tuple[Array, Array]:
     return find_discrete_bulk(component, like)
 
 
-@jax.jit
+@compiled
 def _panel_rule(edges: Array) -> tuple[Array, Array]:
     """Integer nodes, and weights that sum a polynomial of degree 7 exactly over each panel."""
     sizes = jnp.diff(edges, axis=0)

@@ -2,12 +2,12 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import erf, erfc
 
+from postbayes.caching import compiled
 from postbayes.distributions.closed_forms import normal
 from postbayes.distributions.special import LOG_TWO_PI
 
@@ -29,7 +29,7 @@ def truncated_normal(distribution: dist.Distribution, power: Array) -> Array:
     return _log_integral(*values, power)
 
 
-@jax.jit
+@compiled
 def _log_integral(loc: Array, scale: Array, low: Array, high: Array, power: Array) -> Array:
     start, width = _standardize(loc, scale, low, high)
     # p^a is a Normal with scale / √a, so the factors exp(−a·start²/2) of the two masses cancel.

@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from postbayes import progress
+from postbayes.alerts import warn_all
 from postbayes.diagnostics.rows import flag_outliers, summarize_rows
 from postbayes.divergences import KL, Divergence
 from postbayes.divergences.base import check_divergence
@@ -23,14 +24,7 @@ from postbayes.exact.refinement import automatic_mesh
 from postbayes.exact.result import GridResult
 from postbayes.exact.solved import SolvedMesh
 from postbayes.exact.surface import Surface
-from postbayes.inputs import (
-    check_count,
-    check_result_size,
-    copy_mappings,
-    in_float64,
-    seed_words,
-    warn,
-)
+from postbayes.inputs import check_count, check_result_size, copy_mappings, in_float64, seed_words
 from postbayes.learning_rates.base import check_fixed_rates
 from postbayes.losses.base import LossLike
 from postbayes.losses.likelihood import NegLogLikelihood
@@ -169,12 +163,11 @@ class GridPosterior:
             flags = flag_outliers(target, losses, points, rows, rng)
             starts = [peak.point for peak in peaks]
             found = [] if solver else modes.search(target, losses, rates, starts)
-        for message in (
+        warn_all(
             checks.doubts_about_given(given, automatic)
             if given
             else checks.doubts_about_automatic(automatic)
-        ):
-            warn(message)
+        )
 
         grids = dict(zip(surface.labels, np.moveaxis(mesh.heights.params, -1, 0), strict=True))
         with np.errstate(over="ignore", invalid="ignore"):

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.alerts import PostBayesWarning
 from postbayes.compilation import Program
 from postbayes.diagnostics.gradient_discrepancy import stein_products, whitening_of
 from postbayes.flows.field import Field
@@ -31,7 +32,7 @@ class Outcome(NamedTuple):
     """`snapshots` are the particles that are kept, shaped (times, particles, d)."""
 
     snapshots: np.ndarray
-    doubts: list[str]
+    doubts: list[PostBayesWarning]
 
 
 class Round(NamedTuple):
@@ -69,25 +70,31 @@ def compare(before: Round, last: Round) -> Gap:
     return Gap(np.abs(changes.mean(0)), changes.std(0) / np.sqrt(max(1, len(changes) - 1)))
 
 
-def about_rounds(field: Field, gap: Gap, last: Round) -> Iterator[str]:
+def about_rounds(field: Field, gap: Gap, last: Round) -> Iterator[PostBayesWarning]:
     if len(last.snapshots) < JUDGED_SNAPSHOTS:
-        yield "The flow has not settled: it took too few steps to tell. Raise `num_steps`."
+        yield PostBayesWarning(
+            "not-converged",
+            "The flow has not settled: it took too few steps to tell. Raise `num_steps`.",
+        )
     elif not np.max(gap.sizes - 4 * gap.errors) < OPEN:
-        yield (
+        yield PostBayesWarning(
+            "not-converged",
             f"The flow has not settled: a mean or an sd still moved by {gap.sizes.max():.2f} sds "
-            "between its last two stretches. Raise `num_steps`."
+            "between its last two stretches. Raise `num_steps`.",
         )
     elif last.mixing < 0.25 and not field.mixed:
-        yield (
+        yield PostBayesWarning(
+            "not-converged",
             "The flow has not settled: each particle stays in a small part of the cloud, so the "
             "cloud's shape partly reflects where they started. That is usual for a network, or "
-            "for modes that lie far apart. Otherwise raise `num_steps`."
+            "for modes that lie far apart. Otherwise raise `num_steps`.",
         )
     if last.faults > MAX_FAULTS:
-        yield (
+        yield PostBayesWarning(
+            "divergences",
             f"{last.faults:.0%} of the flow's steps met a gradient that was too steep or not "
             "finite, which biases it. A funnel does that: write a hierarchy in its non-centred "
-            "form, and keep any scale away from 0."
+            "form, and keep any scale away from 0.",
         )
 
 
@@ -102,12 +109,13 @@ def check_possible(forces: Program, snapshots: np.ndarray) -> None:
         )
 
 
-def about_descent(is_moving: np.ndarray) -> Iterator[str]:
+def about_descent(is_moving: np.ndarray) -> Iterator[PostBayesWarning]:
     if is_moving.any():
-        yield (
+        yield PostBayesWarning(
+            "not-converged",
             f"The flow has not settled: {is_moving.sum()} of {is_moving.size} particles are still "
             "descending. Raise `num_steps`. With no KL term the loss may have no minimum, as when "
-            "a network can fit every row, and the answer then depends on when it stops."
+            "a network can fit every row, and the answer then depends on when it stops.",
         )
 
 
@@ -127,15 +135,16 @@ def excess_discrepancy(field: Field, snapshots: np.ndarray) -> float:
     return float(np.nan_to_num(products.blocks.mean() / floor, nan=np.inf, posinf=np.inf))
 
 
-def about_discrepancy(excess: float) -> Iterator[str]:
+def about_discrepancy(excess: float) -> Iterator[PostBayesWarning]:
     if excess > MAX_DISCREPANCY:
-        yield (
+        yield PostBayesWarning(
+            "not-converged",
             f"The flow has not settled: its squared kernel gradient discrepancy is {excess:.0f} "
-            "times what chance would give. Raise `num_steps`, or lower a `step_size` of your own."
+            "times what chance would give. Raise `num_steps`, or lower a `step_size` of your own.",
         )
 
 
-def about_collapse(field: Field, points: np.ndarray) -> Iterator[str]:
+def about_collapse(field: Field, points: np.ndarray) -> Iterator[PostBayesWarning]:
     """A mixture's log score has no floor, since one particle can become a spike on one row."""
     names = [name for name in field.mixed if isinstance(field.losses[name], NegLogLikelihood)]
     target = field.target
@@ -149,8 +158,9 @@ def about_collapse(field: Field, points: np.ndarray) -> Iterator[str]:
     present = {name: np.asarray(own, float) for name, own in target._present.items()}
     found = np.array(target.bound.program(peaks, present, points[0]).bind(present).map(points))
     if count := (found - np.median(found, 1, keepdims=True) > np.log(SPIKE)).any(0).sum():
-        yield (
+        yield PostBayesWarning(
+            "collapsed",
             f"{count} of {len(points)} particles have collapsed into spikes on single rows, where "
             "the log score gains without limit. Fix the model's scale, bound it below, or use "
-            "loss=pb.losses.MMD()."
+            "loss=pb.losses.MMD().",
         )

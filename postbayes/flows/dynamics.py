@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.whitening import stretch
 
@@ -135,7 +136,7 @@ class Adam(NamedTuple):
         return cloud._replace(points=points, safe=safe, velocity=mean, pull=square)
 
 
-@jax.jit
+@compiled
 def advance(forces: Program, rule: Any, cloud: Cloud, first: int, last: int) -> Cloud:
     def step(number: jax.Array, cloud: Cloud) -> Cloud:
         return rule.step(cloud, forces(cloud.points, number).gradients, number)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from postbayes import progress
+from postbayes.alerts import warn_all
 from postbayes.divergences import Divergence
 from postbayes.flows import checks, descent, literal
 from postbayes.flows.diffusion import Diffusion
@@ -25,7 +26,6 @@ from postbayes.inputs import (
     check_result_size,
     copy_mappings,
     seed_words,
-    warn,
 )
 from postbayes.learning_rates.base import check_fixed_rates
 from postbayes.losses.base import LossLike
@@ -119,8 +119,7 @@ class ParticleMethod:
                 "minimum: use proper priors and a KL term, or lower `step_size`."
             )
         checks.check_possible(forces, snapshots)
-        for message in doubts:
-            warn(message)
+        warn_all(doubts)
         diverging, seed = np.zeros((1, len(points)), bool), int(rng.integers(2**62))
         return ParticlePosterior(
             samples=samples,

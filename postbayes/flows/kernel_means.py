@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.caching import compiled
 from postbayes.divergences.gaussian import Gaussian
 from postbayes.kernels import RBF, RadialKernel
 
@@ -58,7 +59,7 @@ class Nodes(NamedTuple):
         if root.is_diagonal:
             root = Gaussian(root.mean[columns], root.root[columns])
         points = np.clip(np.asarray(white(root, draws[:, columns])), -FARTHEST, FARTHEST)
-        chosen, weights = _thinned(np.asarray(jax.jit(gram)(kernel, points, points)))
+        chosen, weights = _thinned(np.asarray(compiled(gram)(kernel, points, points)))
         # Single precision is quicker, and its error is far below that of the draws.
         return cls(np.float32(points[chosen]), np.float32(weights), columns, root)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from postbayes.deferred import DeferredPosterior
 from postbayes.flows.field import Field
-from postbayes.posterior import read_only
+from postbayes.results import read_only
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.special import softmax
 
 from postbayes import progress
+from postbayes.alerts import warn
 from postbayes.gibbs.abc_distances import Distances
 from postbayes.inputs import (
     check_count,
@@ -20,7 +21,6 @@ from postbayes.inputs import (
     draw_keys,
     in_float64,
     seed_words,
-    warn,
 )
 from postbayes.model import sites
 from postbayes.model.predictive import constrain, prior_sampler
@@ -197,13 +197,15 @@ class GeneralizedABC:
             pool, rate = self._simulate(target, Distances.of(target, self.discrepancy, rng), rng)
         if (effective := pool.effective(rate)) < self.num_samples / 2:
             warn(
+                "few-effective-draws",
                 f"The draws rest on about {effective:.0f} effective simulations, and many repeat. "
-                "Raise `max_simulations`, or lower `learning_rate`."
+                "Raise `max_simulations`, or lower `learning_rate`.",
             )
         if (failed := np.isnan(pool.distances).mean()) > MANY_FAILED:
             warn(
+                "simulator",
                 f"The discrepancy was NaN for {failed:.0%} of the last simulations, which were "
-                "rejected. That tilts the posterior away from wherever they fail."
+                "rejected. That tilts the posterior away from wherever they fail.",
             )
         # Systematic resampling, which repeats as few draws as it can.
         marks = (rng.uniform() + rng.permutation(self.num_samples)) / self.num_samples
@@ -263,8 +265,9 @@ class GeneralizedABC:
             calm = calm + 1 if is_calm else 0
         if calm < 2 and wanted == math.inf:
             warn(
+                "not-converged",
                 "The posterior was still narrowing when half of `max_simulations` was spent, so "
-                "it is wider than it need be. Raise that, or tighten the priors."
+                "it is wider than it need be. Raise that, or tighten the priors.",
             )
         rate, pool = rate if wanted == math.inf else wanted, enough(proposal)
         with progress.bar("Effective draws", self.num_samples) as bar:
@@ -277,9 +280,10 @@ class GeneralizedABC:
         is_unmoved = typical != 0 and (sds > UNMOVED * prior_sds).all()
         if wanted == math.inf and (is_unmoved or typical > LOST * measure.unrelated):
             warn(
+                "not-converged",
                 "The simulations seem never to have come near the data, so the draws say little "
                 "more than the prior. ABC needs priors under which a fair match is not very rare: "
-                "tighten them, and check that the simulator can make such data."
+                "tighten them, and check that the simulator can make such data.",
             )
         return pool, rate
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from postbayes import progress
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.devices import in_parallel
 from postbayes.inputs import as_key, draw_keys
@@ -34,7 +35,7 @@ class Embedding(NamedTuple):
 
     @classmethod
     def of(cls, points: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Embedding:
-        sds = np.asarray(jax.jit(robust_sd)(points, weights)) * math.sqrt(points.shape[1])
+        sds = np.asarray(compiled(robust_sd)(points, weights)) * math.sqrt(points.shape[1])
         landmarks = rng.permutation(np.unique(points, axis=0))[:NUM_LANDMARKS] / sds
         values, vectors = np.linalg.eigh(_kernel(landmarks, landmarks))
         return cls(sds, landmarks, vectors * np.where(values > 1e-8, np.abs(values) ** -0.5, 0))
@@ -43,7 +44,7 @@ class Embedding(NamedTuple):
         return weights @ _kernel(points / self.sds[None], self.landmarks) @ self.whitener
 
 
-@jax.jit
+@compiled
 def _kernel(points: jax.Array, landmarks: jax.Array) -> jax.Array:
     """IMQ, whose heavy tail leads a search towards the data from far off."""
     return IMQ(1.0)(points[:, None], landmarks[None])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import softmax
 
+from postbayes.alerts import warn_all
 from postbayes.diagnostics.refitting import reweighted
 from postbayes.diagnostics.rows import positions
 from postbayes.gibbs import automatic_checks, remedies, widths
@@ -15,7 +16,6 @@ from postbayes.gibbs.cluster_labels import cluster_codes
 from postbayes.gibbs.explicit import attempt_at
 from postbayes.gibbs.screening.search import Screening, screen
 from postbayes.gibbs.screening.table import Table
-from postbayes.inputs import warn
 from postbayes.learning_rates.base import Rule
 from postbayes.losses.likelihood import NegLogLikelihood, WeightedNegLogLikelihood
 from postbayes.model.freezing import site_rates
@@ -49,8 +49,7 @@ def fit(method: GibbsPosterior, target: Target, rng: np.random.Generator) -> Pos
     peak = screening.peaks[0] if screening.peaks else None
     start = Start(peak.point, peak.factor) if peak else chosen.fit.start
     post = sample(method, target, findings, start, rng, _modes(table, screening))
-    for message in automatic_checks.about_screening(post, peak):
-        warn(message)
+    warn_all(automatic_checks.about_screening(post, peak))
     return post
 
 
@@ -78,8 +77,7 @@ def sample(
     # Where the chains disagree, a row's influence cannot be read from them.
     if (method.learning_rate == "auto" or method.clusters is not None) and not problems:
         shown = _calibrated(method, target, findings, weights, rates, draws)
-    for message in problems:
-        warn(message)
+    warn_all(problems)
 
     observed = [name for name, site in target.layout.data.items() if not site.is_term]
     outliers = {n: positions((own < 0.5) & present[n]) for n, own in findings.weights.items()}

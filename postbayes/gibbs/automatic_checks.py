@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from postbayes.alerts import PostBayesWarning
 from postbayes.gibbs import common_checks
 from postbayes.gibbs.remedies import FEW_DIVERGENT
 from postbayes.model.newton import Minimum
@@ -21,12 +22,14 @@ OVERDISPERSED = 2.0
 """A smaller excess of variance leaves a 95% prediction interval covering over 83%."""
 
 
-def about_draws(target: Target, weights: Mapping[str, np.ndarray], draws: Draws) -> Iterator[str]:
+def about_draws(
+    target: Target, weights: Mapping[str, np.ndarray], draws: Draws
+) -> Iterator[PostBayesWarning]:
     kept = {name: own > 0.5 for name, own in weights.items()}
     yield from common_checks.about_sampling(target, kept, draws, FEW_DIVERGENT)
 
 
-def about_screening(post: Posterior, peak: Minimum | None) -> Iterator[str]:
+def about_screening(post: Posterior, peak: Minimum | None) -> Iterator[PostBayesWarning]:
     target, findings = post._source.target, post._source.findings
     assert findings is not None
     for name, weights in findings.weights.items():
@@ -35,29 +38,32 @@ def about_screening(post: Posterior, peak: Minimum | None) -> Iterator[str]:
             share > common_checks.MANY_FLAGGED
             and target.counts[name] > 1 / common_checks.MANY_FLAGGED
         ):
-            yield (
+            yield PostBayesWarning(
+                "many-outliers",
                 f"{share:.0%} of the rows of site {name!r} were left out as outliers. Look at "
-                ".explain(). If they are not errors, widen the model, or keep them with .refit()."
+                ".explain(). If they are not errors, widen the model, or keep them with .refit().",
             )
         factors = [n for n, shape in target.layout.factors.items() if shape == weights.shape]
         if share and factors and not common_checks.is_masked(target, name):
-            yield (
+            yield PostBayesWarning(
+                "factor-as-likelihood",
                 f"Rows of site {name!r} were left out, but not their terms in the factors "
                 f"{factors}, which count as prior. If those are part of the likelihood, as with "
-                "truncation, use a truncated distribution, or remove the rows and fit again."
+                "truncation, use a truncated distribution, or remove the rows and fit again.",
             )
     if (findings.dispersion or 1) > OVERDISPERSED:
-        yield (
+        yield PostBayesWarning(
+            "overdispersion",
             f"The rows vary {findings.dispersion:.1f} times as much as the model allows. The "
             "parameters' intervals allow for that, but .predict() does not, so its intervals are "
-            "too narrow. Give the model a free scale; for counts, use a negative binomial."
+            "too narrow. Give the model a free scale; for counts, use a negative binomial.",
         )
     yield from _about_rivals(post)
     if peak is not None:
         yield from common_checks.about_prior(target, peak, "")
 
 
-def _about_rivals(post: Posterior) -> Iterator[str]:
+def _about_rivals(post: Posterior) -> Iterator[PostBayesWarning]:
     if not post.modes:
         return
     best, *others = post.modes
@@ -67,7 +73,10 @@ def _about_rivals(post: Posterior) -> Iterator[str]:
             for name, value in rival.params.items()
         ]
         if rival.mass > RIVAL_MASS and max(distances) > RIVAL_DISTANCE:
-            yield common_checks.rival_message(
-                post._source.target, rival, number, f"holds {rival.mass:.0%} of the mass"
+            yield PostBayesWarning(
+                "rival-mode",
+                common_checks.rival_message(
+                    post._source.target, rival, number, f"holds {rival.mass:.0%} of the mass"
+                ),
             )
             return

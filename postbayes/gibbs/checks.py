@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from postbayes.alerts import PostBayesWarning
 from postbayes.diagnostics.rows import positions
 from postbayes.gibbs import common_checks
 from postbayes.gibbs.attempt import Attempt
@@ -31,7 +32,7 @@ ENOUGH_ROWS = 50
 """Below this, c is too noisy to judge by."""
 
 
-def doubts(attempt: Attempt, modes: Sequence[Mode]) -> Iterator[str]:
+def doubts(attempt: Attempt, modes: Sequence[Mode]) -> Iterator[PostBayesWarning]:
     """One message for each thing that is wrong."""
     yield from _about_sites(attempt)
     yield from _about_factors(attempt)
@@ -45,7 +46,7 @@ def _is_robust(attempt: Attempt) -> bool:
     return any(summary.mean_heed is not None for summary in attempt.rows.values())
 
 
-def _about_sites(attempt: Attempt) -> Iterator[str]:
+def _about_sites(attempt: Attempt) -> Iterator[PostBayesWarning]:
     target, plan = attempt.target, attempt.plan
     for name, summary in attempt.rows.items():
         if plan.rates[name] == 0:
@@ -53,50 +54,57 @@ def _about_sites(attempt: Attempt) -> Iterator[str]:
         share = attempt.flagged_share(name)
         heed = 1.0 if summary.mean_heed is None else target.mean(name, summary.mean_heed)
         if name in attempt.collapsed_sites:
-            yield (
+            yield PostBayesWarning(
+                "collapsed",
                 f"The scale of site {name!r} collapsed onto rows that the model fits exactly, so "
                 "do not use this fit. There are too many ties or too many parameters: lower "
-                "gamma, model the rounding, or keep the scale's prior away from 0."
+                "gamma, model the rounding, or keep the scale's prior away from 0.",
             )
         elif heed < LOW_HEED or share > common_checks.MANY_FLAGGED:
-            yield (
+            yield PostBayesWarning(
+                "many-outliers",
                 f"The model misses much of the data at site {name!r}: {share:.0%} of rows are "
                 f"outliers, and the loss heeds {min(heed, 1):.0%}. Look at .outliers. If they are "
-                "not errors, widen the model; for counts, try a negative binomial."
+                "not errors, widen the model; for counts, try a negative binomial.",
             )
         elif share and target.layout.data[name].is_mixture and summary.mean_heed is not None:
-            yield (
+            yield PostBayesWarning(
+                "outliers-may-be-real",
                 f"Site {name!r} is a mixture and has outliers. A small component may have been "
-                "taken for outliers: look at .outliers, and lower gamma if so."
+                "taken for outliers: look at .outliers, and lower gamma if so.",
             )
         can_vary = target.counts[name] >= ENOUGH_ROWS and not target.layout.data[name].is_label
         if plan.ratios.get(name, 1) < LOW_RATIO and can_vary:
-            yield (
+            yield PostBayesWarning(
+                "overdispersion",
                 f"The rows of site {name!r} vary {1 / plan.ratios[name]:.1f} times as much as the "
                 "model allows. The intervals were widened, but do not trust them: the model is "
-                "wrong for the bulk of the data, as with overdispersion or uneven noise."
+                "wrong for the bulk of the data, as with overdispersion or uneven noise.",
             )
     for name in uneven_sites(target, plan):
-        yield (
+        yield PostBayesWarning(
+            "unsuitable-loss",
             f"The density of site {name!r} is so peaked that a few rows take most of the weight, "
-            "which biases the fit. Lower gamma, or model the logarithm of the observations."
+            "which biases the fit. Lower gamma, or model the logarithm of the observations.",
         )
     # A hierarchy's effects share a prior, so they do not count in full.
     is_crowded = target.layout.size > target.num_rows / 3 and not target.has_local_effects
     if _is_robust(attempt) and is_crowded:
-        yield (
+        yield PostBayesWarning(
+            "unsuitable-loss",
             f"The model has {target.layout.size} parameters for {target.num_rows} rows. A robust "
             "loss limits what one row can say, so the prior may overrule a precise row. Compare "
-            "with loss=pb.losses.NegLogLikelihood(), learning_rate=1.0."
+            "with loss=pb.losses.NegLogLikelihood(), learning_rate=1.0.",
         )
     if not plan.is_settled:
-        yield (
+        yield PostBayesWarning(
+            "learning-rate",
             "The automatic learning rate did not settle, so the width of the intervals is "
-            "arbitrary. Check that the loss has a minimum, or give `learning_rate` a number."
+            "arbitrary. Check that the loss has a minimum, or give `learning_rate` a number.",
         )
 
 
-def _about_factors(attempt: Attempt) -> Iterator[str]:
+def _about_factors(attempt: Attempt) -> Iterator[PostBayesWarning]:
     """Censoring is often written as a mask and a factor, and truncation as a factor a row."""
     target = attempt.target
     for name, summary in attempt.rows.items():
@@ -104,15 +112,16 @@ def _about_factors(attempt: Attempt) -> Iterator[str]:
             continue
         is_masked, shapes = common_checks.is_masked(target, name), target.layout.factors
         if factors := [n for n in shapes if is_masked or shapes[n] == target.weights[name].shape]:
-            yield (
+            yield PostBayesWarning(
+                "factor-as-likelihood",
                 f"The factors {factors} count as prior, but look like part of the likelihood of "
                 f"site {name!r}. If they are, as with censoring or truncation, the fit is biased: "
                 "the loss needs each row's whole distribution. Use a truncated distribution, or "
-                'the default, loss="auto".'
+                'the default, loss="auto".',
             )
 
 
-def _about_rivals(attempt: Attempt, modes: Sequence[Mode]) -> Iterator[str]:
+def _about_rivals(attempt: Attempt, modes: Sequence[Mode]) -> Iterator[PostBayesWarning]:
     if len(modes) < 2:
         return
     rival_mass = 1 - modes[0].mass
@@ -125,17 +134,20 @@ def _about_rivals(attempt: Attempt, modes: Sequence[Mode]) -> Iterator[str]:
         rival, reason = tighter[0], "has less mass but fits its rows more tightly"
     else:
         return
-    yield common_checks.rival_message(attempt.target, modes[rival], rival, reason)
+    yield PostBayesWarning(
+        "rival-mode", common_checks.rival_message(attempt.target, modes[rival], rival, reason)
+    )
 
 
-def _about_clusters(attempt: Attempt) -> Iterator[str]:
+def _about_clusters(attempt: Attempt) -> Iterator[PostBayesWarning]:
     for name, members in attempt.clusters.items():
         rows = common_checks.name_rows(attempt.target, positions(members), name)
-        yield (
+        yield PostBayesWarning(
+            "rival-mode",
             f"The data have a rival explanation, which rejects a cluster of site {name!r}: "
             f"{rows} have similar covariates, disagree with the rest, "
             "and pull the fit too far to be flagged. If they are errors, make their observations "
-            "NaN and fit again. If not, the model lacks a term, such as a curve or an interaction."
+            "NaN and fit again. If not, the model lacks a term, such as a curve or an interaction.",
         )
 
 
@@ -157,7 +169,7 @@ def _is_tighter(attempt: Attempt, rival: int) -> bool:
     return False
 
 
-def _about_prior(attempt: Attempt) -> Iterator[str]:
+def _about_prior(attempt: Attempt) -> Iterator[PostBayesWarning]:
     """A prior that drags the fit makes the rows disagree, which lowers the rate, and so on."""
     mode, scoring = attempt.plan.laplace, attempt.scoring
     if mode is not None and len(scoring.fixed_rates) < len(scoring.losses):
@@ -165,7 +177,7 @@ def _about_prior(attempt: Attempt) -> Iterator[str]:
         yield from common_checks.about_prior(attempt.target, mode, aggravation)
 
 
-def _about_width(attempt: Attempt) -> Iterator[str]:
+def _about_width(attempt: Attempt) -> Iterator[PostBayesWarning]:
     plan, target = attempt.plan, attempt.target
     is_ordinary = all(isinstance(loss, NegLogLikelihood) for loss in plan.losses.values())
     if plan.laplace is None or is_ordinary or not all(plan.rates.values()):
@@ -182,13 +194,14 @@ def _about_width(attempt: Attempt) -> Iterator[str]:
             "rows are sound. Quote the median, and compare .modes with .weights."
         )
         name = common_checks.site_at(target, ratios)
-        yield (
+        yield PostBayesWarning(
+            "wide-interval",
             f"The interval for {name!r} is {ratios.max():.2g} times as wide "
-            f"as the curvature at the mode implies. {advice}"
+            f"as the curvature at the mode implies. {advice}",
         )
 
 
-def _about_chains(attempt: Attempt) -> Iterator[str]:
+def _about_chains(attempt: Attempt) -> Iterator[PostBayesWarning]:
     target = attempt.target
     # A scale that collapsed under a robust loss has its own warning.
     kept = {n: own > 0 for n, own in target.weights.items() if n not in attempt.collapsed_sites}

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import chdtri
 
+from postbayes.alerts import PostBayesWarning
 from postbayes.diagnostics.convergence import r_hat
 from postbayes.gibbs.exactness import exact_sites
 from postbayes.model import latents
@@ -47,7 +48,7 @@ def name_rows(target: Target, rows: Any, name: str | None = None) -> str:
     return f"row{'s' * (len(rows) > 1)} {listed_rows(target, name, rows)}"
 
 
-def about_prior(target: Target, mode: Minimum, aggravation: str) -> Iterator[str]:
+def about_prior(target: Target, mode: Minimum, aggravation: str) -> Iterator[PostBayesWarning]:
     """If a Normal prior is right, its squared pull in posterior sds is at most χ²/4.
 
     Twice that is allowed, for other priors.
@@ -63,31 +64,34 @@ def about_prior(target: Target, mode: Minimum, aggravation: str) -> Iterator[str
     pull = (heights - log_prior(mode.point)) / PROBE
     if pull @ pull > chdtri(len(pull), CONFLICT_CHANCE) / 2 and not target.has_local_effects:
         shifts = np.abs(mode.factor @ pull) / np.linalg.norm(mode.factor, axis=1)
-        yield (
+        yield PostBayesWarning(
+            "prior-conflict",
             f"The prior and the data conflict: the prior moves {site_at(target, shifts)!r} by "
             f"{shifts.max():.1f} posterior sds{aggravation}. Check that prior, or compare with "
-            "pb.PosteriorBootstrap, which ignores it."
+            "pb.PosteriorBootstrap, which ignores it.",
         )
 
 
 def about_sampling(
     target: Target, kept: Mapping[str, np.ndarray], draws: Draws, tolerated: float = 0
-) -> Iterator[str]:
+) -> Iterator[PostBayesWarning]:
     """`tolerated` is the share of the transitions that may diverge."""
     yield from draws.doubts
     if names := exact_sites(target, kept, draws.points[0, -1]):
-        yield (
+        yield PostBayesWarning(
+            "collapsed",
             f"The model fits the rows of site {names[0]!r} exactly, so its scale falls to 0 and "
             "the intervals have no width. Check that no covariate is a copy of the observations, "
-            "or keep the scale's prior away from 0."
+            "or keep the scale's prior away from 0.",
         )
         return
     r_hats = np.nan_to_num(r_hat(draws.points), nan=np.inf, posinf=np.inf)
     if r_hats.max() > MAX_R_HAT:
-        yield (
+        yield PostBayesWarning(
+            "chains-disagree",
             f"The chains disagree: R-hat is {r_hats.max():.2f} for {site_at(target, r_hats)!r}. "
             "Do not trust the intervals. Look at .modes, raise num_warmup and num_samples, or "
-            "tighten the priors."
+            "tighten the priors.",
         )
     if draws.diverging.mean() > tolerated:
         # A fit that tolerates a few has already tried the usual remedies.
@@ -96,9 +100,10 @@ def about_sampling(
             remedy = "Pass sampler=pb.samplers.NUTS(target_accept_prob=0.95)"
             if names := centered_sites(target):
                 remedy += f", or write {names} in non-centred form"
-        yield (
+        yield PostBayesWarning(
+            "divergences",
             f"There were {draws.diverging.sum()} divergent transitions in {draws.diverging.size} "
-            f"draws, so the intervals may be biased. {remedy}."
+            f"draws, so the intervals may be biased. {remedy}.",
         )
 
 

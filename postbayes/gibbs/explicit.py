@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from postbayes.alerts import warn, warn_all
 from postbayes.gibbs.attempt import Attempt
 from postbayes.gibbs.calibration import Plan, calibrate
 from postbayes.gibbs.checks import doubts
@@ -14,7 +15,7 @@ from postbayes.gibbs.evenness import uneven_sites
 from postbayes.gibbs.result import as_posterior
 from postbayes.gibbs.rules import apply_rule
 from postbayes.gibbs.scoring import Scoring
-from postbayes.inputs import seed_words, warn
+from postbayes.inputs import seed_words
 from postbayes.learning_rates.base import Rule
 from postbayes.losses.log_gamma import SCALAR_GAMMA
 from postbayes.losses.simulation import NUM_SIMULATIONS
@@ -39,8 +40,7 @@ GAMMAS = SCALAR_GAMMA, 0.25, FALLBACK_GAMMA
 def fit(method: GibbsPosterior, loss: Any, target: Target, rng: np.random.Generator) -> Posterior:
     attempt = attempt_at(method, loss, target, rng)
     posterior = as_posterior(attempt, method, loss, int(rng.integers(2**63)))
-    for message in doubts(attempt, posterior.modes or ()):
-        warn(message)
+    warn_all(doubts(attempt, posterior.modes or ()))
     return posterior
 
 
@@ -79,8 +79,9 @@ def attempt_at(
         if not (attempt.collapsed_sites and can_lower):
             return attempt
     warn(
+        "unsuitable-loss",
         f"At the default gamma the fit ignored most rows, so it was repeated at gamma = "
         f"{FALLBACK_GAMMA}, which is less robust. Ties, many parameters, or far more spread "
-        "than the model allows cause this. Look at .weights."
+        "than the model allows cause this. Look at .weights.",
     )
     return run(*prepare(FALLBACK_GAMMA))

@@ -10,21 +10,15 @@ import jax
 import numpy as np
 
 from postbayes import progress
+from postbayes.alerts import PostBayesWarning, warn_all
 from postbayes.gibbs.optimistic_radius import at_auto_radius
 from postbayes.gibbs.optimistic_steps import MAX_ROUNDS, TOLERANCE, Alternation, State
-from postbayes.inputs import (
-    check_count,
-    check_positive,
-    copy_mappings,
-    in_float64,
-    seed_words,
-    warn,
-)
+from postbayes.inputs import check_count, check_positive, copy_mappings, in_float64, seed_words
 from postbayes.model import sites
 from postbayes.model.modes import MAX_PARAMETERS, NUM_STARTS
 from postbayes.model.predictive import constrain
 from postbayes.model.target import Target
-from postbayes.posterior import read_only
+from postbayes.results import read_only
 
 MAX_RESTARTS = 10_000
 
@@ -179,8 +173,7 @@ class OptimisticLikelihood:
                 state = alternation.best(starts, _radii(target, self.radius), TOLERANCE)
         if not np.isfinite(state.objective):
             raise ValueError("No start led to a finite fit. Check the model's priors and scales.")
-        for message in _doubts(alternation, state, is_auto=isinstance(self.radius, str)):
-            warn(message)
+        warn_all(_doubts(alternation, state, is_auto=isinstance(self.radius, str)))
         values = constrain(target, state.point[None])
         return OptimisticFit(
             params={name: value[0] for name, value in values.items()},
@@ -223,22 +216,31 @@ def _radii(target: Target, radius: Any) -> dict[str, float]:
     return {name: float(radius.get(name, 0) if is_by_site else radius) for name in target.weights}
 
 
-def _doubts(alternation: Alternation, state: State, is_auto: bool) -> list[str]:
+def _doubts(alternation: Alternation, state: State, is_auto: bool) -> list[PostBayesWarning]:
     if alternation.has_collapsed(state):
         return [
-            "A scale collapsed onto rows that the model fits exactly. Ties or many parameters "
-            "cause this. Lower `radius`, or give the scale a prior that keeps it from 0."
+            PostBayesWarning(
+                "collapsed",
+                "A scale collapsed onto rows that the model fits exactly. Ties or many parameters "
+                "cause this. Lower `radius`, or give the scale a prior that keeps it from 0.",
+            )
         ]
     messages = [
-        f"The fit sets aside {radius:.0%} of the rows of site {name!r}. Look at .weights; if "
-        "those rows are not errors, widen the model."
+        PostBayesWarning(
+            "many-outliers",
+            f"The fit sets aside {radius:.0%} of the rows of site {name!r}. Look at .weights; if "
+            "those rows are not errors, widen the model.",
+        )
         for name, radius in state.radii.items()
         if is_auto and radius > LARGE_RADIUS
     ]
     if not state.is_settled:
         messages.append(
-            f"The weights were still moving after {MAX_ROUNDS} rounds. Lower `radius`, or "
-            "tighten the priors."
+            PostBayesWarning(
+                "not-converged",
+                f"The weights were still moving after {MAX_ROUNDS} rounds. Lower `radius`, or "
+                "tighten the priors.",
+            )
         )
     return messages
 

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtri
 
-from postbayes.inputs import check_count, check_positive, check_result_size, warn
+from postbayes.alerts import warn
+from postbayes.inputs import check_count, check_positive, check_result_size
 from postbayes.learning_rates.base import Problem, Rule
 from postbayes.learning_rates.trace import centered_shares, row_shares
 from postbayes.model import latents, modes
@@ -108,9 +109,10 @@ class BootstrapCalibration(Rule):
             if abs(step) < (PILOT_TOLERANCE if mode is None else MODE_TOLERANCE):
                 return problem.scaled(math.exp(log_factor))
         warn(
+            "learning-rate",
             "BootstrapCalibration found no rate at which the intervals cover as asked, so the "
             "default rate was kept. The prior may decide those parameters, or resamples may jump "
-            "between modes. Name other `sites`, or look at .modes."
+            "between modes. Name other `sites`, or look at .modes.",
         )
         return problem.rates
 

@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.alerts import warn
+from postbayes.caching import compiled
 from postbayes.compilation import Program
-from postbayes.inputs import as_key, draw_keys, warn
+from postbayes.inputs import as_key, draw_keys
 from postbayes.learning_rates.base import Problem, Rule
 from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model import modes, predictive
@@ -123,7 +125,7 @@ def _log_densities(at: Evaluation, simulated: dict[str, jax.Array]) -> dict[str,
     }
 
 
-@jax.jit
+@compiled
 def _gains(
     log_densities: Program, simulate: Program, weights: Any, fitted: jax.Array, *draws: jax.Array
 ) -> dict[str, jax.Array]:
@@ -155,7 +157,8 @@ def _rate(name: str, gains: np.ndarray) -> float:
 
     if not np.std([log_rate(b) for b in np.array_split(gains, NUM_BATCHES)]) < MAX_LOG_SPREAD:
         warn(
+            "learning-rate",
             f"InformationGain's rate for site {name!r} rests on a few extreme draws of the prior, "
-            "and will change with the seed. Tighten the prior, or use another rule."
+            "and will change with the seed. Tighten the prior, or use another rule.",
         )
     return float(np.exp(log_rate(gains)))

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.alerts import warn
+from postbayes.caching import compiled
 from postbayes.compilation import Program
-from postbayes.inputs import warn
 from postbayes.learning_rates.base import Problem, Rule
 from postbayes.learning_rates.trace import centered_shares, row_shares
 from postbayes.model.modes import MAX_PARAMETERS
@@ -88,9 +89,10 @@ def _match(problem: Problem, name: str, points: np.ndarray | None) -> float:
         )
     if abs(np.log(rate / problem.rates[name])) > np.log(MAX_DISAGREEMENT):
         warn(
+            "learning-rate",
             f"InformationMatching chose a rate of {rate:.3g} for site {name!r}, and the default "
             f"rule {problem.rates[name]:.3g}. No one rate suits all the parameters, so some "
-            "intervals are far out. Mend the model, or use BootstrapCalibration."
+            "intervals are far out. Mend the model, or use BootstrapCalibration.",
         )
     return float(rate)
 
@@ -109,12 +111,12 @@ def _matrices(problem: Problem, name: str, points: np.ndarray | None) -> tuple[A
     return slopes.T, variance, np.diag(sds)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(compiled, static_argnums=0)
 def _gradients(name: str, shares: Program, points: jax.Array) -> jax.Array:
     return jax.lax.map(jax.grad(lambda point: shares(point)[name].sum()), points)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(compiled, static_argnums=0)
 def _derivatives(
     name: str, shares: Program, weights: jax.Array, point: jax.Array
 ) -> tuple[jax.Array, jax.Array]:

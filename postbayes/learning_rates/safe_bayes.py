@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from postbayes import progress
+from postbayes.alerts import warn
+from postbayes.caching import compiled
 from postbayes.compilation import Program
-from postbayes.inputs import warn
 from postbayes.learning_rates.base import Problem, Rule
 from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model.bound import Evaluation
@@ -99,8 +100,9 @@ def _best_factor(problem: Problem) -> float:
         )
     if best == len(FACTORS) - 1:
         warn(
+            "learning-rate",
             "SafeBayes chose its lowest rate, so the prior predicts as well as the data do. "
-            "Check the model, and shuffle the rows if they are sorted."
+            "Check the model, and shuffle the rows if they are sorted.",
         )
     return FACTORS[best]
 
@@ -130,7 +132,7 @@ def _posterior_mean(values: Any, points: np.ndarray, energy: Program) -> float:
     return float(np.linalg.lstsq(np.column_stack([np.ones(len(points)), gradients]), values)[0][0])
 
 
-@jax.jit
+@compiled
 def _gradients(energy: Program, points: jax.Array) -> jax.Array:
     return jax.lax.map(jax.grad(energy), points)
 

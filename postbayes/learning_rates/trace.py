@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.model.bound import Evaluation
 from postbayes.model.newton import Minimum
@@ -67,7 +68,7 @@ def _scatter(shares: jax.Array, weights: jax.Array) -> jax.Array:
     return jnp.sum(centered_shares(shares, weights) ** 2 / jnp.where(weights > 0, weights, 1))
 
 
-@jax.jit
+@compiled
 def _along_axes(
     shares: Program, weights: dict[str, jax.Array], point: jax.Array, axes: jax.Array
 ) -> dict[str, Traces]:
@@ -78,7 +79,7 @@ def _along_axes(
     return jax.tree.map(jnp.sum, jax.lax.map(along, axes))
 
 
-@jax.jit
+@compiled
 def _over_draws(
     shares: Program, weights: dict[str, jax.Array], points: jax.Array
 ) -> dict[str, Traces]:

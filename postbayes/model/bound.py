@@ -14,10 +14,10 @@ import numpy as np
 from numpyro import handlers
 from numpyro.distributions import MaskedDistribution
 
+from postbayes.alerts import warn
 from postbayes.arguments import FORMS, Arguments, Form
 from postbayes.compilation import Program
 from postbayes.distributions.scores import BERNOULLI, CATEGORICAL
-from postbayes.inputs import warn
 from postbayes.losses.rows import Rows, multiply
 from postbayes.losses.stand_ins import Lack, lack_of
 from postbayes.model import enumeration, latents, sites
@@ -199,8 +199,9 @@ def read_layout(bound: BoundModel) -> Layout:
         raise ValueError("The model has no latent site, so there is nothing to infer.")
     if frozen:
         warn(
+            "unfitted-params",
             f"The numpyro.param sites {frozen} are not fitted, and keep their starting values. "
-            "Give them priors with numpyro.sample."
+            "Give them priors with numpyro.sample.",
         )
     return layout
 

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.alerts import warn
 from postbayes.distributions.simulator import NO_GRADIENT
-from postbayes.inputs import as_key, draw_keys, warn
+from postbayes.inputs import as_key, draw_keys
 from postbayes.losses.bulk import Bulk
 from postbayes.losses.corners import CORNER, has_jump
 from postbayes.losses.hellinger import Hellinger
@@ -85,7 +86,7 @@ def frozen_losses(target: Target, losses: Losses, seed: int = 0, least_draws: in
     if choosy := {n: loss for n, loss in frozen.items() if isinstance(loss, Hellinger | MMD)}:
         for name, doubts in target.program(_doubts, choosy).run(target.start.point).items():
             for message in compress(doubts, doubts.values()):
-                warn(f"At site {name!r}, {message}")
+                warn("unsuitable-loss", f"At site {name!r}, {message}")
 
     reweighted = []
     for name in simulated_sites(target, frozen):

@@ -9,7 +9,9 @@ import jax
 from jax.experimental import checkify
 from jax.extend.core import Literal
 
-from postbayes.compilation import Program, operations
+from postbayes.caching import compiled
+from postbayes.compilation import Program
+from postbayes.jaxprs import operations
 from postbayes.model import latents
 from postbayes.model.bound import BoundModel, Run
 
@@ -32,7 +34,7 @@ def check_indices(bound: BoundModel) -> None:
             )
 
 
-@jax.jit
+@compiled
 def _checked_reads(program: Program) -> list[checkify.Error]:
     """Run the program a step at a time, since only some steps may be held to their bounds."""
     jaxpr, errors = program.code.jaxpr, []

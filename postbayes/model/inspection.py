@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from postbayes.arguments import Arguments, first_position
+from postbayes.alerts import warn
+from postbayes.arguments import Arguments
 from postbayes.compilation import Program
 from postbayes.distributions.intractable import unwrapped
-from postbayes.inputs import warn
 from postbayes.losses.rows import Rows, multiply
 from postbayes.losses.stand_ins import rough_log_density
 from postbayes.model import latents, sites
@@ -19,6 +19,7 @@ from postbayes.model.bound import BoundModel, Layout, Run, evaluate
 from postbayes.model.indexing import check_indices
 from postbayes.model.latents import LOCATION_SCALE
 from postbayes.model.sites import Message
+from postbayes.tables import first_position
 
 RESCUE_DISTANCES = np.geomspace(1e-3, 8, 200)
 """In prior widths, how far to look for a point that explains all rows if the centre does not."""
@@ -155,13 +156,15 @@ def _check_observations(name: str, site: SiteReport, arguments: Arguments) -> No
     gaps = np.isnan(values)
     if gaps.any() and not arguments.not_finite() and arguments.arrays:
         warn(
+            "missing-values",
             f"{subject} holds NaN although no argument does, so {gaps.any(-1).sum()} rows are "
-            "read as missing. Check the model's arithmetic, such as the log of a negative number."
+            "read as missing. Check the model's arithmetic, such as the log of a negative number.",
         )
     if partial := np.sum(gaps.any(-1) & ~gaps.all(-1)):
         warn(
+            "missing-values",
             f"{subject} has {partial} rows that are partly NaN, and they are dropped whole. To "
-            "keep the rest of such a row, observe its coordinates as rows of their own."
+            "keep the rest of such a row, observe its coordinates as rows of their own.",
         )
 
 

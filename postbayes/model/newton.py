@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 
 MAX_STEPS = 200
@@ -45,7 +46,7 @@ class _State(NamedTuple):
     decrement: jax.Array
 
 
-@jax.jit
+@compiled
 def minimize(energy: Program, start: jax.Array, spread: jax.Array) -> Minimum:
     """Descend from `start`. `spread`, the prior's width, scales directions with no curvature."""
 

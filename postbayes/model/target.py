@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.alerts import withheld_warnings
 from postbayes.arguments import Arguments
 from postbayes.compilation import Program
-from postbayes.inputs import PostBayesWarning, as_key
+from postbayes.inputs import as_key
 from postbayes.losses.base import Loss
 from postbayes.losses.density_power import DensityPowerLoss
 from postbayes.losses.likelihood import NegLogLikelihood
@@ -74,8 +74,7 @@ class Target:
         """For the same data, and a model that has the same sites."""
         bound = replace(self.bound, model=model)
         program = reporter(bound, self.layout)
-        with warnings.catch_warnings():  # They are about the data, and this target gave them.
-            warnings.simplefilter("ignore", PostBayesWarning)
+        with withheld_warnings():  # They are about the data, and this target gave them.
             return Target(bound, self.layout, program, inspect(bound, self.layout, program))
 
     @cached_property

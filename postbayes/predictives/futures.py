@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.inputs import as_key
 from postbayes.predictives.rules import Empirical, Parametric, Recursive
@@ -56,7 +57,7 @@ def futures(
     return Program.trace(one, state, KEY).bind(state)
 
 
-@jax.jit
+@compiled
 def for_each(program: Program, *stacks: Any) -> Any:
     return jax.vmap(program)(*stacks)
 

@@ -10,16 +10,10 @@ import jax
 import numpy as np
 
 from postbayes import progress
-from postbayes.diagnostics.refitting import collected_warnings, reweighted, with_options
+from postbayes.alerts import warn, withheld_warnings
+from postbayes.diagnostics.refitting import reweighted, with_options
 from postbayes.diagnostics.rows import thin
-from postbayes.inputs import (
-    check_count,
-    check_positive,
-    check_result_size,
-    in_float64,
-    seed_words,
-    warn,
-)
+from postbayes.inputs import check_count, check_positive, check_result_size, in_float64, seed_words
 from postbayes.model.predictive import constrain
 from postbayes.model.target import Target
 from postbayes.posterior import Posterior, Source
@@ -119,7 +113,7 @@ class BayesBag:
         with progress.shown(self.progress), progress.bar("Fitting bags", self.num_bags) as bar:
             for _ in range(self.num_bags):
                 method = with_options(self.method, seed=int(rng.integers(2**31)), progress=False)
-                with collected_warnings() as messages:
+                with withheld_warnings() as messages:
                     fit = method._fit(reweighted(target, _bag(target, self.relative_size, rng)))
                 if not isinstance(fit, Posterior):
                     raise ValueError(f"{type(method).__name__} gives no draws to pool.")
@@ -127,8 +121,11 @@ class BayesBag:
                 doubts += messages[:1]
                 bar.update()
         if len(doubts) > MANY_DOUBTED * self.num_bags:
-            message = Counter(doubts).most_common(1)[0][0]
-            warn(f"{len(doubts)} of the {self.num_bags} bags gave a warning, such as: {message}")
+            usual = Counter(doubts).most_common(1)[0][0]
+            warn(
+                usual.code,
+                f"{len(doubts)} of the {self.num_bags} bags gave a warning, such as: {usual}",
+            )
         points = np.concatenate(draws)
         diverging, seed = np.zeros((1, len(points)), bool), int(rng.integers(2**62))
         return Posterior(

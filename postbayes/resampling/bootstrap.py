@@ -12,6 +12,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from postbayes import progress
+from postbayes.alerts import warn
 from postbayes.compilation import Program
 from postbayes.diagnostics.rows import flag_outliers, summarize_rows
 from postbayes.inputs import (
@@ -21,7 +22,6 @@ from postbayes.inputs import (
     copy_mappings,
     in_float64,
     seed_words,
-    warn,
 )
 from postbayes.learning_rates.trace import centered_shares, row_shares
 from postbayes.losses.base import LossLike
@@ -152,9 +152,10 @@ class PosteriorBootstrap:
             flags = flag_outliers(target, losses, found.point, rows, rng)
         if (failed := 1 - found.is_minimum.mean()) > MANY_FAILED:
             warn(
+                "no-minimum",
                 f"{failed:.0%} of the draws reached no minimum, so do not trust the intervals. "
                 "The loss may have none, as when classes separate, a scale shrinks to 0 or a few "
-                "rows decide a parameter. Set prior_weight=1, or use pb.GibbsPosterior."
+                "rows decide a parameter. Set prior_weight=1, or use pb.GibbsPosterior.",
             )
         weights, outliers = describe_rows(target, losses, rows, flags)
         diverging = np.zeros((1, self.num_samples), bool)
@@ -225,8 +226,9 @@ def _starts(
         ]
         if not found:
             warn(
+                "many-outliers",
                 "The loss heeds under half of the rows at every fit that was found. Look at "
-                ".weights: the model may be wrong for most of the data."
+                ".weights: the model may be wrong for most of the data.",
             )
             return scale, fits[:1]
         points = [each.point for each in found]

@@ -12,24 +12,19 @@ import numpy as np
 from jax.tree_util import Partial
 
 from postbayes import progress as bars
+from postbayes.alerts import warn
 from postbayes.compilation import Program
 from postbayes.devices import spread
 from postbayes.diagnostics.refitting import as_columns
-from postbayes.inputs import (
-    check_count,
-    check_result_size,
-    in_float64,
-    seed_words,
-    warn,
-)
-from postbayes.overview import FOUR_DIGITS
+from postbayes.inputs import check_count, check_result_size, in_float64, seed_words
 from postbayes.plot.posterior import plot_posterior
-from postbayes.posterior import interval_tails, read_only, shown_table
+from postbayes.posterior import interval_tails, shown_table
 from postbayes.predictives.completion import Completion
 from postbayes.predictives.futures import check_finite, for_each, read_data
 from postbayes.predictives.rules import Empirical, Parametric, Recursive
 from postbayes.resampling.minimizer import Minimizer
 from postbayes.resampling.quasi_newton import minimize_each
+from postbayes.results import FOUR_DIGITS, read_only
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -172,8 +167,9 @@ def predictive_resampling(
     check_finite("The result", samples)
     if (failed := 1 - are_minima.mean()) > MANY_FAILED:
         warn(
+            "no-minimum",
             f"{failed:.0%} of the draws reached no minimum, so do not trust the intervals. The "
-            "loss may have none, or be flat at `start`."
+            "loss may have none, or be flat at `start`.",
         )
     return MartingalePosterior(samples, completion.num_steps)
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from postbayes import progress
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.devices import spread
 from postbayes.inputs import as_key, draw_keys
@@ -102,6 +103,6 @@ class Objective:
         )
 
 
-@jax.jit
+@compiled
 def _gradients(program: Program, point: jax.Array, stack: Resample) -> jax.Array:
     return jax.vmap(jax.grad(program), (None, 0))(point, stack)

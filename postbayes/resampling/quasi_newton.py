@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.resampling.objective import Resample
 
@@ -42,7 +43,7 @@ class _State(NamedTuple):
     long: Any
 
 
-@jax.jit
+@compiled
 def minimize_each(program: Program, start: jax.Array, axes: jax.Array, stack: Resample) -> Found:
     """From one `start`, where `axes @ axes.T` is about the inverse of the Hessian."""
     return jax.vmap(lambda resample: _minimize(program, start, axes, resample))(stack)

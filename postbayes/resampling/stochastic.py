@@ -16,8 +16,10 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
+from postbayes.alerts import warn
+from postbayes.caching import compiled
 from postbayes.compilation import Program
-from postbayes.inputs import as_key, draw_keys, warn
+from postbayes.inputs import as_key, draw_keys
 from postbayes.resampling.objective import Objective, Resample
 from postbayes.resampling.quasi_newton import Found
 
@@ -110,7 +112,7 @@ def _scatter(objective: Objective, center: Any, axes: Any, count: int, rng: Any)
     return (crossed + crossed.T) / 2
 
 
-@jax.jit
+@compiled
 def _row_pulls(program: Program, center: Any, axes: Any, weights: Any, keys: Any) -> jax.Array:
     """Each row's gradient along each axis, shaped (d, n), averaged over the keys."""
     weights = jax.tree.map(lambda stack: stack[0], weights)
@@ -134,14 +136,15 @@ def draw(objective: Objective, frame: Frame, count: int, rng: np.random.Generato
     num_steps = int(np.clip(noise / LEFTOVER_NOISE, MIN_STEPS, MAX_STEPS))
     if noise / num_steps > 3 * LEFTOVER_NOISE:
         warn(
+            "noisy-estimate",
             "The simulations are so noisy that they widen the posterior, by up to "
-            f"{math.sqrt(1 + noise / num_steps) - 1:.0%}. Raise the loss's `num_simulations`."
+            f"{math.sqrt(1 + noise / num_steps) - 1:.0%}. Raise the loss's `num_simulations`.",
         )
     work = Partial(_descend_each, objective.program, frame, num_steps)
     return objective.over_resamples(work, count, rng, "Minimising")
 
 
-@jax.jit
+@compiled
 def _descend_each(program: Program, frame: Frame, num_steps: int, stack: Resample) -> Found:
     size = len(frame.center)
     longest = MAX_CHANGE * jnp.sqrt(size * (1 + frame.noise))

@@ -10,6 +10,8 @@ import numpy as np
 from jax.tree_util import Partial
 
 from postbayes import whitening
+from postbayes.alerts import PostBayesWarning
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.devices import spread
 from postbayes.inputs import draw_keys
@@ -52,7 +54,7 @@ class Start(NamedTuple):
         return cls(point, whitening.diagonal(spread / np.sqrt(np.maximum(steepness, 1))))
 
 
-@jax.jit
+@compiled
 def _gradient(energy: Program, point: jax.Array) -> jax.Array:
     return jax.grad(energy)(point)
 
@@ -63,7 +65,7 @@ class Draws(NamedTuple):
     points: np.ndarray
     diverging: np.ndarray
     end: Start
-    doubts: tuple[str, ...] = ()
+    doubts: tuple[PostBayesWarning, ...] = ()
 
 
 class Sampler:

@@ -13,6 +13,7 @@ from numpyro.infer.hmc import hmc
 from numpyro.infer.hmc_util import dual_averaging
 
 from postbayes import progress, whitening
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.inputs import as_key, check_count, check_positive
 from postbayes.model.target import Losses, Rates, Target
@@ -155,7 +156,7 @@ class _Depth(int):
     """The tree's depth sets the shapes of arrays, so it is compiled in."""
 
 
-@jax.jit
+@compiled
 def _advance(
     max_tree_depth: _Depth,
     energy: Program,

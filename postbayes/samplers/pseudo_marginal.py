@@ -12,6 +12,8 @@ import numpy as np
 from jax.tree_util import Partial
 
 from postbayes import progress, whitening
+from postbayes.alerts import PostBayesWarning
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.inputs import as_key, check_count
 from postbayes.model.target import Losses, Rates, Target
@@ -81,13 +83,14 @@ class PseudoMarginal(Sampler):
                 factor = whitening.refit(factor, points, moves.sum())
             advance = Partial(_advance, energy, factor, steps)
             _, (points, moves) = run_in_chunks(advance, chains, size.num_samples, rng, bar)
-        doubts: tuple[str, ...] = ()
+        doubts: tuple[PostBayesWarning, ...] = ()
         if (acceptance := moves.mean() / steps) < LOW_ACCEPTANCE:
-            doubts = (
+            message = (
                 f"Plug-in MCMC accepted {acceptance:.1%} of its proposals, so the chains are "
                 "sticking and their target may be far from the Gibbs posterior. Raise the loss's "
-                '`num_simulations`, or use sampler="auto" or pb.samplers.ZigZag("auto").',
+                '`num_simulations`, or use sampler="auto" or pb.samplers.ZigZag("auto").'
             )
+            doubts = (PostBayesWarning("biased-sampler", message),)
         return Draws(points, np.zeros(moves.shape, bool), Start(points[:, -1], factor), doubts)
 
 
@@ -96,7 +99,7 @@ class _Chain(NamedTuple):
     energy: Any
 
 
-@jax.jit
+@compiled
 def _advance(
     energy: Program, factor: jax.Array, steps: int, count: int, chain: _Chain, key: jax.Array
 ) -> tuple[_Chain, tuple[jax.Array, jax.Array]]:

@@ -12,6 +12,8 @@ import numpy as np
 from jax.tree_util import Partial
 
 from postbayes import progress, whitening
+from postbayes.alerts import PostBayesWarning
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.inputs import as_key, check_positive, copy_mappings
 from postbayes.model.freezing import simulated_sites
@@ -130,14 +132,15 @@ def _check_unbiased(target: Target, losses: Losses) -> None:
             )
 
 
-def _doubts(record: _Record, is_auto: bool) -> tuple[str, ...]:
+def _doubts(record: _Record, is_auto: bool) -> tuple[PostBayesWarning, ...]:
     if not (count := np.sum(record.excess > 1)):
         return ()
     remedy = "`num_warmup` or `num_simulations`, or give `bound` a number" if is_auto else "`bound`"
-    return (
+    message = (
         f"A gradient exceeded zig-zag's bound on the way to {count} of {record.excess.size} draws, "
-        f"by a factor of up to {record.excess.max():.2g}, so they are not exact. Raise {remedy}.",
+        f"by a factor of up to {record.excess.max():.2g}, so they are not exact. Raise {remedy}."
     )
+    return (PostBayesWarning("biased-sampler", message),)
 
 
 class _Chain(NamedTuple):
@@ -153,7 +156,7 @@ class _Record(NamedTuple):
     excess: Any
 
 
-@jax.jit
+@compiled
 def _advance(
     energy: Program,
     factor: jax.Array,

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from postbayes.alerts import PostBayesWarning
 from postbayes.compilation import Program
 from postbayes.divergences import KL, ChiSquared, Divergence, Renyi
 from postbayes.variational.curvature import relative_width
@@ -36,46 +37,52 @@ def infinite_objective(divergence: Divergence) -> str:
     )
 
 
-def about_convergence(descent: Descent, outcome: Outcome) -> Iterator[str]:
+def about_convergence(descent: Descent, outcome: Outcome) -> Iterator[PostBayesWarning]:
     if (share := np.isinf(outcome.values).mean()) > MANY_INFINITE:
-        yield (
+        yield PostBayesWarning(
+            "divergences",
             f"The objective was infinite or NaN at {share:.0%} of the last steps, which were "
             "skipped, so the fit is biased. If the guide reaches parameters that a row rules out, "
             "put that constraint into the prior's support. Otherwise the model overflows: "
-            "standardise the data, tighten the priors, or lower `step_size`."
+            "standardise the data, tighten the priors, or lower `step_size`.",
         )
     elif descent.num_steps < MIN_STEPS:
-        yield (
+        yield PostBayesWarning(
+            "not-converged",
             f"{descent.num_steps} steps are too few to tell whether the fit has converged. Raise "
-            '`num_steps`, or leave it "auto".'
+            '`num_steps`, or leave it "auto".',
         )
     elif outcome.is_pulled:
-        yield (
+        yield PostBayesWarning(
+            "not-converged",
             f"The fit has not converged: after {descent.num_steps:,} steps the gradient still "
-            "points one way. Look at .plot_objective(), and raise `num_steps`."
+            "points one way. Look at .plot_objective(), and raise `num_steps`.",
         )
     elif outcome.is_drifting:
-        yield (
+        yield PostBayesWarning(
+            "not-converged",
             f"The fit has not converged: after {descent.num_steps:,} steps the belief is still "
-            "moving. Centre and scale the covariates, or raise `num_steps`."
+            "moving. Centre and scale the covariates, or raise `num_steps`.",
         )
 
 
 def about_divergence(
     objective: Objective, frame: Any, energy: Program, points: np.ndarray
-) -> Iterator[str]:
+) -> Iterator[PostBayesWarning]:
     divergence = objective.divergence
     if all(weight > 0 and isinstance(part, KL) for weight, part in divergence._terms):
         return
     has_floor = any(w > 0 and isinstance(d, KL | Renyi | ChiSquared) for w, d in divergence._terms)
     if not has_floor and relative_width(energy, points) < COLLAPSED:
-        yield (
+        yield PostBayesWarning(
+            "collapsed",
             f"The belief has shrunk almost to a point, so its intervals mean nothing: "
-            f"{divergence!r} charges too little for certainty. Add a multiple of KL() to it."
+            f"{divergence!r} charges too little for certainty. Add a multiple of KL() to it.",
         )
     elif (bias := objective.divergence_bias(frame)) > MAX_BIAS:
-        yield (
+        yield PostBayesWarning(
+            "noisy-estimate",
             f"{divergence!r} is estimated from draws here, and with more draws the estimate moves "
             f"by {bias:.2g}, so the fit minimised a rough stand-in. Write a hierarchy in "
-            "non-centred form and use a Gaussian guide, or use pb.divergences.KL()."
+            "non-centred form and use a Gaussian guide, or use pb.divergences.KL().",
         )

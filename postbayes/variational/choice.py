@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.divergences import KL, Divergence, Wasserstein
 from postbayes.learning_rates.trace import row_shares
@@ -68,7 +69,7 @@ def _is_identified(target: Target, losses: Losses) -> bool:
     return bool(np.linalg.svd(gradients / lengths, compute_uv=False)[-1] > REDUNDANT)
 
 
-@jax.jit
+@compiled
 def _mixed_gradients(shares: Program, point: jax.Array) -> jax.Array:
     """Random sums of the rows' gradients, which have their rank and take far less memory."""
 

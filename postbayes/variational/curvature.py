@@ -5,6 +5,7 @@ from __future__ import annotations
 import jax
 import numpy as np
 
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.model.newton import derivatives
 
@@ -106,11 +107,11 @@ def relative_width(energy: Program, points: np.ndarray) -> float:
         return float(np.sqrt(2 * np.abs(values[1:].mean() - values[0]) / center.size))
 
 
-@jax.jit
+@compiled
 def _hessian_times(energy: Program, point: jax.Array, vector: jax.Array) -> jax.Array:
     return jax.jvp(jax.grad(energy), (point,), (vector,))[1]
 
 
-@jax.jit
+@compiled
 def _hessian(energy: Program, point: jax.Array) -> jax.Array:
     return derivatives(energy, point)[2]

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 from postbayes.variational.families import Family
 
@@ -67,7 +68,7 @@ class Outcome(NamedTuple):
     is_drifting: bool = False
 
 
-@jax.jit
+@compiled
 def _advance(
     objective: Program,
     frame: Any,

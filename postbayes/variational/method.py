@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from postbayes import progress
+from postbayes.alerts import warn_all
 from postbayes.divergences import KL, Divergence
 from postbayes.divergences.base import check_divergence
 from postbayes.inputs import (
@@ -19,7 +20,6 @@ from postbayes.inputs import (
     copy_mappings,
     in_float64,
     seed_words,
-    warn,
 )
 from postbayes.learning_rates.base import check_fixed_rates
 from postbayes.losses.base import LossLike
@@ -194,8 +194,7 @@ class GVI:
             raise ValueError(checks.RAN_AWAY)
         unsettled = list(checks.about_convergence(descent, outcome))
         doubts = checks.about_divergence(objective, descent.frame, setup.energy, points)
-        for message in (*unsettled, *doubts):
-            warn(message)
+        warn_all((*unsettled, *doubts))
 
         diverging = np.zeros((1, self.num_samples), bool)
         return VariationalPosterior(

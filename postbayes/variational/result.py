@@ -9,7 +9,7 @@ import numpy as np
 
 from postbayes.deferred import DeferredPosterior
 from postbayes.plot.objective import plot_objective
-from postbayes.posterior import read_only
+from postbayes.results import read_only
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

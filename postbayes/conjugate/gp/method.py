@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from postbayes import progress
+from postbayes.alerts import warn
 from postbayes.conjugate.gp.dense import MAX_ROWS, Dense
 from postbayes.conjugate.gp.markov import Markov
 from postbayes.conjugate.gp.published import Published, weigh
@@ -20,7 +21,7 @@ from postbayes.conjugate.gp.solver import Solver
 from postbayes.conjugate.gp.sparse import Sparse, spread_points
 from postbayes.conjugate.gp.tiles import Tiles
 from postbayes.design import Design, read_targets
-from postbayes.inputs import check_count, check_positive, check_result_size, in_float64, warn
+from postbayes.inputs import check_count, check_positive, check_result_size, in_float64
 from postbayes.tables import Labels, rounding_variance
 from postbayes.threads import threads_for
 
@@ -250,8 +251,9 @@ class RobustGP:
             return
         if (share := len(fit.outliers) / len(fit._data[2])) > MANY_OUTLIERS:
             warn(
+                "many-outliers",
                 f"{share:.0%} of the rows are flagged as outliers. The kernel may be too smooth, "
-                "or the noise may vary with the inputs: look at fit.plot(), or transform y."
+                "or the noise may vary with the inputs: look at fit.plot(), or transform y.",
             )
         elif fit._data[0].shape[1] == 1 and share:
             edges = np.flatnonzero(
@@ -259,8 +261,9 @@ class RobustGP:
             )
             if (longest := np.max(edges[1::2] - edges[::2])) >= LONG_RUN:
                 warn(
+                    "outliers-may-be-real",
                     f"{longest} neighbouring rows are all flagged as outliers. If they are a real "
-                    "feature, such as a narrow peak, use weight=None: look at fit.plot()."
+                    "feature, such as a narrow peak, use weight=None: look at fit.plot().",
                 )
 
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.caching import compiled
 from postbayes.compilation import Program
 
 if TYPE_CHECKING:
@@ -104,6 +105,6 @@ class Tiles:
         return {name: v for name, v in vars(self).items() if not isinstance(v, Program)}
 
 
-@jax.jit
+@compiled
 def _call(program: Program, *arguments: Any) -> Any:
     return program(*arguments)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from postbayes.plot.density import plot_density
-from postbayes.posterior import interval_tails, read_only
+from postbayes.posterior import interval_tails
+from postbayes.results import read_only
 from postbayes.tables import read_array
 
 if TYPE_CHECKING:

@@ -11,6 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from postbayes import progress
+from postbayes.caching import compiled
 from postbayes.devices import spread
 from postbayes.resampling.copula.recursion import CLIP, normal_scores, step_sizes
 
@@ -65,7 +66,7 @@ def resample(
     return pdfs, (1 - sides) / 2 + sides * tails
 
 
-@jax.jit
+@compiled
 def _steps(sizes: Any, settings: Any, length: int, state: Any, scores: Any) -> Any:
     signed_rho, sharpness = settings[0][None], settings[1, 0]
 

@@ -10,15 +10,9 @@ import numpy as np
 from scipy import special
 
 from postbayes import progress
+from postbayes.alerts import warn
 from postbayes.devices import in_parallel
-from postbayes.inputs import (
-    check_count,
-    check_positive,
-    check_result_size,
-    in_float64,
-    seed_words,
-    warn,
-)
+from postbayes.inputs import check_count, check_positive, check_result_size, in_float64, seed_words
 from postbayes.resampling.copula import forward, recursion
 from postbayes.resampling.copula.draws import COARSE, DensityDraws
 from postbayes.tables import read_array
@@ -112,8 +106,9 @@ class CopulaDensity:
         data = (untied - center) / sd
         if (reach := np.abs(data).max()) > FAR:
             warn(
+                "heavy-tails",
                 f"A value lies {reach:.0f} sds from the mean, and the density cannot follow tails "
-                "that heavy. Fit a transform of the data, such as their logarithm."
+                "that heavy. Fit a transform of the data, such as their logarithm.",
             )
         orders = [rng.permutation(data) for _ in range(self.num_permutations)]
         with progress.shown(self.progress):
@@ -266,8 +261,9 @@ def _untied(values: np.ndarray) -> np.ndarray:
     second, most = np.sort(counts)[-2:]
     if most > max(POINT_MASS * second, 0.05 * len(values)):
         warn(
+            "point-mass",
             f"{most} of the {len(values)} values are exactly {levels[counts.argmax()]:g}. A "
-            "density cannot hold a point mass, and will be rough elsewhere. Fit the rest alone."
+            "density cannot hold a point mass, and will be rough elsewhere. Fit the rest alone.",
         )
     ranks, sizes = np.arange(len(values)) - np.repeat(firsts, counts), np.repeat(counts, counts)
     return values + np.median(np.diff(levels)) * ((ranks + 0.5) / sizes - 0.5)
@@ -296,7 +292,8 @@ def _best_rho(orders: list[np.ndarray]) -> float:
         found = minimize_scalar(cost, bounds=bounds, method="bounded", options={"xatol": 0.02})
     if found.x > logits[-1] - 0.1:
         warn(
+            "collapsed",
             "The best rho is as high as the search goes, so the density is a set of spikes. The "
-            "data may lie in tight clusters. Give a lower `rho` to smooth over them."
+            "data may lie in tight clusters. Give a lower `rho` to smooth over them.",
         )
     return float(special.expit(found.x))

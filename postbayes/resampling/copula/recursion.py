@@ -13,6 +13,8 @@ import numpy as np
 from jax.scipy.special import ndtr, ndtri
 from scipy import special
 
+from postbayes.caching import compiled
+
 CLIP = 1e-6
 """Probabilities are kept this far from 0 and 1, as in the code of Fong, Holmes and Walker."""
 
@@ -39,7 +41,7 @@ def first_predictive(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return -(x**2 + np.log(2 * np.pi)) / 2, special.ndtr(x)
 
 
-@jax.jit
+@compiled
 def _learn(log_pdf: Any, cdf: Any, sizes: Any, rho: Any) -> tuple[jax.Array, jax.Array]:
     def step(carry: Any, row: Any) -> Any:
         (log_pdf, cdf), (number, a) = carry, row
@@ -54,7 +56,7 @@ def learn(data: np.ndarray, rho: float) -> tuple[jax.Array, jax.Array]:
     return _learn(*first_predictive(data), step_sizes(1, len(data)), rho)
 
 
-@jax.jit
+@compiled
 def _replay(log_pdf: Any, cdf: Any, scores: Any, sizes: Any, rho: Any) -> Any:
     def step(carry: Any, row: Any) -> Any:
         return update(*carry, *row, rho), None  # type: ignore[call-arg]

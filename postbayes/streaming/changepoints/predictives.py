@@ -17,6 +17,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.scipy.special import logsumexp
 from scipy.special import ndtri
 
+from postbayes.caching import compiled
 from postbayes.distributions.parameters import Region
 from postbayes.distributions.supports import Box
 
@@ -160,7 +161,7 @@ def _if_quadratic(terms: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, np.nd
     def flat(x: jax.Array) -> jax.Array:
         return terms(x.reshape(shape))
 
-    @jax.jit
+    @compiled
     def probe(points: jax.Array) -> Any:
         zero = 0 * points[0]
         return flat(zero), jax.jacfwd(flat)(zero), jax.hessian(flat)(zero), jax.vmap(flat)(points)

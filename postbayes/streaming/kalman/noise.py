@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from postbayes import progress
-from postbayes.inputs import warn
+from postbayes.alerts import warn
 from postbayes.streaming.kalman.batch import Batch
 from postbayes.streaming.kalman.weighing import FLAGGED, GATE
 from postbayes.tables import rounding_variance
@@ -68,9 +68,10 @@ def fit_noise(batch: Batch, is_robust: bool, groups: dict[str, np.ndarray]) -> d
             bar.update()
     if (share := 1 - verdict["weights"].sum() / is_seen.sum()) > TOO_MANY:
         warn(
+            "many-outliers",
             f"The fit left out {share:.0%} of the readings as outliers. Unless a sensor is dead, "
             "the model does not describe these data: check `transition` and `observation`, and "
-            "write gaps as NaN, not as repeats of the last reading."
+            "write gaps as NaN, not as repeats of the last reading.",
         )
     return problem.log_factors(x)
 

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from postbayes.alerts import warn
 from postbayes.diagnostics.rows import positions
-from postbayes.inputs import in_float64, warn
+from postbayes.inputs import in_float64
 from postbayes.streaming.kalman.algebra import diagonal
 from postbayes.streaming.kalman.batch import Batch
 from postbayes.streaming.kalman.beliefs import Moments
@@ -89,8 +90,9 @@ def _warn_if_lost(weights: np.ndarray, y: np.ndarray) -> None:
     count = y.size - np.count_nonzero(np.isnan(y))
     if count >= MIN_TO_DOUBT and (share := 1 - np.count_nonzero(weights >= FLAGGED) / count) > LOST:
         warn(
+            "lost-track",
             f"The filter rejected {share:.0%} of the readings, so it has probably lost the track. "
-            "`process_cov` or `noise_cov` may be far too small: kf.fit(y) learns them."
+            "`process_cov` or `noise_cov` may be far too small: kf.fit(y) learns them.",
         )
 
 

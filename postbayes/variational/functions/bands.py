@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.caching import compiled
 from postbayes.variational.functions.expectations import ClosedLoss, expected_loss
 from postbayes.variational.functions.layers import JITTER, Layer
 from postbayes.variational.functions.rows import in_blocks
@@ -76,7 +77,7 @@ def best_share(
     return float(best), distance(best)
 
 
-grams = jax.jit(Bands.grams)
+grams = compiled(Bands.grams)
 
 
 def calibrate(
@@ -91,7 +92,7 @@ def calibrate(
     return float(FACTORS[row]), float(FACTORS[column])
 
 
-@jax.jit
+@compiled
 def _costs(loss: ClosedLoss, prior_var: Any, noise_var: Any, residuals: Any, variances: Any) -> Any:
     own = calibrated(variances[:, None], prior_var, FACTORS)[..., None]
     return expected_loss(loss, residuals[:, None, None], 0, own + noise_var * FACTORS)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.caching import compiled
 from postbayes.losses import BetaDivergence, GammaDivergence, NegLogLikelihood
 from postbayes.variational.functions.rows import in_blocks
 
@@ -41,7 +42,7 @@ def row_losses(loss: ClosedLoss, residuals: Any, variances: Any, noise_var: floa
     return in_blocks(lambda *own: _compiled(loss, *own, float(noise_var)), residuals, variances)
 
 
-_compiled = jax.jit(expected_loss)
+_compiled = compiled(expected_loss)
 
 
 def log_heed(power: Any, residuals: Any, variances: Any, noise_var: Any) -> Any:

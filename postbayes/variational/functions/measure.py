@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from postbayes.caching import compiled
 from postbayes.variational.functions.bands import Bands, grams
 from postbayes.variational.functions.layers import Layer
 from postbayes.variational.functions.network import Networks
@@ -40,7 +41,7 @@ def blend(measure: Measure, from_networks: Any, means: Any, variances: Any) -> A
     return weight * from_networks + (1 - weight) * measure.kept * means
 
 
-@jax.jit
+@compiled
 def _components(measure: Measure, inputs: Any) -> tuple[jax.Array, jax.Array]:
     from_networks = measure.networks(inputs).mean(1, keepdims=True)
     means = blend(measure, from_networks, *measure.bands.layer.moments(inputs))

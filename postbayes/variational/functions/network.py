@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.caching import compiled
 from postbayes.variational.functions.expectations import ClosedLoss, expected_loss
 from postbayes.variational.functions.rows import Rows, in_blocks
 from postbayes.variational.functions.training import descend
@@ -116,7 +117,7 @@ def _objective(layers: Any, settings: Settings, batch: Any, _: jax.Array, phase:
     return jnp.where(phase < WARM_UP, weighted, value) + settings.learning_rate * decay, value
 
 
-@jax.jit
+@compiled
 def _held_out(layers: Any, settings: Settings, X: Any, y: Any, variances: Any, folds: Any) -> Any:
     means = Networks(settings.scales, layers)(X)[jnp.arange(len(y)), folds]
     return expected_loss(settings.loss, y - means, variances, settings.noise_var), means

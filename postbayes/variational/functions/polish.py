@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.caching import compiled
 from postbayes.divergences import Divergence
 from postbayes.variational.functions.expectations import ClosedLoss, expected_loss
 from postbayes.variational.functions.layers import Layer, warp
@@ -75,12 +76,12 @@ def _slabs(places: np.ndarray) -> list[np.ndarray]:
     return np.split(places, np.arange(SLAB, len(places), SLAB))
 
 
-@jax.jit
+@compiled
 def _features(layer: Layer, inputs: Any) -> jax.Array:
     return jnp.exp(layer.log_amplitudes) * layer.kernel.features(inputs)
 
 
-@jax.jit
+@compiled
 def _terms(layers: Any, loss: ClosedLoss, noise_var: Any, X: Any, y: Any, noise: Any) -> Any:
     """Each row's features, and its loss's slope in half of its squared residual."""
     inputs = warp(layers[:-1], X, noise.swapaxes(0, 1))

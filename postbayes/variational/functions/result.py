@@ -11,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import logsumexp
 
+from postbayes.alerts import warn
+from postbayes.caching import compiled
 from postbayes.design import read_targets
-from postbayes.inputs import check_count, check_result_size, in_float64, seed_words, warn
+from postbayes.inputs import check_count, check_result_size, in_float64, seed_words
 from postbayes.plot.objective import plot_objective
 from postbayes.plot.regression import plot_curve, plot_predicted
 from postbayes.variational.functions.expectations import log_heed, power_of
@@ -199,7 +201,7 @@ class FunctionFit:
         return in_blocks(at, self._rows.standardized(inputs))
 
 
-@jax.jit
+@compiled
 def _log_density(means: Any, variances: Any, noise_var: Any, y: Any) -> jax.Array:
     each = jax.scipy.stats.norm.logpdf(y[:, None], means, jnp.sqrt(variances + noise_var))
     return logsumexp(each, 1) - np.log(each.shape[1])
@@ -219,7 +221,8 @@ def finished(
     )
     if (share := len(fit.outliers) / len(rows.y)) > MANY_OUTLIERS:
         warn(
+            "many-outliers",
             f"{share:.0%} of the rows are flagged as outliers. The noise may vary with the inputs, "
-            "or the loss be too harsh: look at fit.plot(), and transform y or lower γ or β."
+            "or the loss be too harsh: look at fit.plot(), and transform y or lower γ or β.",
         )
     return fit

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.caching import compiled
 from postbayes.divergences import Divergence
 from postbayes.divergences.gaussian import Gaussian
 from postbayes.divergences.laws import GaussianLaw
@@ -58,12 +59,12 @@ class Stack(NamedTuple):
         return self.layers, {}
 
 
-@jax.jit
+@compiled
 def _components(stack: Stack, inputs: Any) -> tuple[jax.Array, jax.Array]:
     return jax.vmap(partial(pass_rows, stack.layers, inputs), out_axes=1)(stack.noise)
 
 
-@jax.jit
+@compiled
 def _draws(layers: list[Layer], inputs: Any, keys: Any) -> jax.Array:
     return jax.lax.map(lambda key: draw_function(layers, inputs, as_key(key)), keys)
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
+from postbayes.caching import compiled
 from postbayes.variational.functions.expectations import ClosedLoss, power_of, row_losses
 from postbayes.variational.functions.layers import Kernel, Layer
 from postbayes.variational.functions.rows import Rows, in_blocks
@@ -120,4 +120,4 @@ def _best_single(
     )
 
 
-_features = jax.jit(Kernel.features)
+_features = compiled(Kernel.features)

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 
 from postbayes import progress
+from postbayes.caching import compiled
 from postbayes.inputs import as_key, draw_keys
 
 CHUNK, RAMP = 50, 20
@@ -60,10 +61,10 @@ def _pick(arrays: Any, batch_size: int, rng: np.random.Generator) -> tuple[np.nd
     return places % count, 1.0 * (places < count)
 
 
-_start = jax.jit(ADAM.init)
+_start = compiled(ADAM.init)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(compiled, static_argnums=0)
 def _chunk(
     objective: Objective, params: Any, state: Any, settings: Any, plan: Any, count: int
 ) -> Any:
