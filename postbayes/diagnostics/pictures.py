@@ -27,14 +27,12 @@ FITS = {
 
 def plot_comparison(table: pd.DataFrame, dropped: pd.DataFrame, added: pd.DataFrame) -> Figure:
     """A line of panels for each line of `table`, with the rows that move that parameter most."""
-    import matplotlib.pyplot as plt
+    from postbayes.plot.figure import new_figure
 
     num_columns = 2 if len(added) else 1
     longest = max(map(len, _labels(added.index)), default=0)
-    size = 7, 1.1 + (2 + 0.09 * longest) * len(table)  # Room for upright labels.
-    figure, grid = plt.subplots(
-        len(table), num_columns, sharey="row", squeeze=False, figsize=size, layout="constrained"
-    )
+    figure = new_figure(1.1 + (2 + 0.09 * longest) * len(table))  # Room for upright labels.
+    grid = figure.subplots(len(table), num_columns, sharey="row", squeeze=False)
     for panels, (label, line) in zip(grid, table.iterrows(), strict=True):
         _intervals(panels[0], line)
         panels[0].set_ylabel(str(label), parse_math=False)
@@ -80,11 +78,11 @@ def _labels(index: pd.Index) -> list[str]:
 
 def plot_influence(means: pd.DataFrame, places: np.ndarray, label: str) -> Figure:
     """A panel for each column of `means`. Rows that sweep upwards are joined by a line."""
-    import matplotlib.pyplot as plt
+    from postbayes.plot.figure import new_figure
 
     num_columns = min(means.shape[1], MAX_COLUMNS)
     num_lines = math.ceil(means.shape[1] / num_columns)
-    figure = plt.figure(figsize=(7, 2.4 * num_lines + 0.2), layout="constrained")
+    figure = new_figure(2.4 * num_lines + 0.2)
     is_sweep = label != "row" and len(places) > 1 and (np.diff(places) > 0).all()
     for number, (name, values) in enumerate(means.items(), 1):
         axes = figure.add_subplot(num_lines, num_columns, number)

@@ -20,9 +20,10 @@ def plot_density(
     data: np.ndarray,
     name: str,
 ) -> Figure:
-    import matplotlib.pyplot as plt
+    from postbayes.plot.figure import new_figure
 
-    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
+    figure = new_figure(3.6)
+    axes = figure.subplots()
     color = COLORS["martingale"]
     axes.plot(grid, mean, color=color, label="mean")
     for (level, band), alpha in zip(sorted(bands.items()), (0.4, 0.18), strict=False):

@@ -15,11 +15,12 @@ NUM_WINDOWS = 100
 
 
 def plot_objective(values: np.ndarray) -> Figure:
-    import matplotlib.pyplot as plt
+    from postbayes.plot.figure import new_figure
 
     windows = np.array_split(values, min(NUM_WINDOWS, len(values)))
     steps, means = np.cumsum([len(w) for w in windows]), np.array([w.mean() for w in windows])
-    figure, axes = plt.subplots(figsize=(7, 3.4), layout="constrained")
+    figure = new_figure(3.4)
+    axes = figure.subplots()
     axes.plot(steps, means, color=COLORS["log_gamma"])
     # The first steps can be orders of magnitude above the rest, and would flatten it.
     later = means[len(means) // 10 :]

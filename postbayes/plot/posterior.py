@@ -30,7 +30,7 @@ def plot_posterior(
 
     A site with points and a density in `curves` shows that in place of a histogram.
     """
-    import matplotlib.pyplot as plt
+    from postbayes.plot.figure import new_figure
 
     if len(samples) > MAX_PANELS:
         raise ValueError(
@@ -39,7 +39,7 @@ def plot_posterior(
     num_columns = min(len(samples), MAX_COLUMNS)
     num_lines = math.ceil(len(samples) / num_columns)
     height = num_lines + len(weights) + spare_lines
-    figure = plt.figure(figsize=(7, 2 * height + 0.2), layout="constrained")
+    figure = new_figure(2 * height + 0.2)
     grid = figure.add_gridspec(height, num_columns)
     for number, (name, draws) in enumerate(samples.items()):
         axes = figure.add_subplot(grid[divmod(number, num_columns)])

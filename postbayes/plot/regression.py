@@ -43,9 +43,10 @@ def plot_predicted(
 
 
 def _figure(x_name: str, y_name: str) -> tuple[Figure, Axes]:
-    import matplotlib.pyplot as plt
+    from postbayes.plot.figure import new_figure
 
-    figure, axes = plt.subplots(figsize=(7, 3.8), layout="constrained")
+    figure = new_figure(3.8)
+    axes = figure.subplots()
     axes.set_xlabel(x_name, parse_math=False)
     axes.set_ylabel(y_name, parse_math=False)
     return figure, axes

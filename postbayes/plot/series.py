@@ -120,7 +120,7 @@ def label_dates(axes: Axes, places: np.ndarray) -> None:
 
 
 def _panels(name: str, chosen: Any, count: int, extra: int) -> tuple[Figure, Any, np.ndarray]:
-    import matplotlib.pyplot as plt
+    from postbayes.plot.figure import new_figure
 
     shown = np.arange(min(count, DEFAULT_PANELS)) if chosen is None else np.atleast_1d(chosen)
     is_valid = shown.dtype.kind in "iu" and ((shown >= 0) & (shown < count)).all()
@@ -129,9 +129,8 @@ def _panels(name: str, chosen: Any, count: int, extra: int) -> tuple[Figure, Any
             f"`{name}` must list 1 to {MAX_PANELS} positions from 0 to {count - 1}; got {chosen!r}."
         )
     lines = len(shown) + extra
-    figure, panels = plt.subplots(
-        lines, sharex=True, squeeze=False, figsize=(7, 1.5 * lines + 1.6), layout="constrained"
-    )
+    figure = new_figure(1.5 * lines + 1.6)
+    panels = figure.subplots(lines, sharex=True, squeeze=False)
     return figure, panels[:, 0], shown
 
 
