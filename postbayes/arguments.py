@@ -2,66 +2,98 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
-import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from postbayes.tables import first_position, read_numbers
+from postbayes import frames
+from postbayes.tables import (
+    Labels,
+    as_pandas,
+    first_position,
+    read_numbers,
+    why_not_numbers,
+    with_columns,
+)
 
-Form = Literal["traced", "numpy", "jax", "pandas"]
 
-FORMS: tuple[Form, ...] = ("traced", "numpy", "jax", "pandas")
-"""The ways to hand data to a model, best first. Traced arrays compile once for all data of a
-shape. The others serve models that read their data: `int(group.max())` needs NumPy, `np.unique`
-beside `y[t]` in a scan needs concrete JAX arrays, and `df["x"]` needs pandas."""
+class Form(NamedTuple):
+    """How the data are handed to a model.
+
+    Traced `arrays` can be cut into minibatches. The others serve models that read their data:
+    `int(group.max())` needs NumPy, and `np.unique` beside `y[t]` in a scan needs concrete JAX
+    arrays. `tables` become arrays too, or are pandas objects, or stay in their "native" library.
+    A model that `is_single` runs in float32, as it would in NumPyro.
+    """
+
+    arrays: Literal["traced", "numpy", "jax"] = "traced"
+    tables: Literal["arrays", "pandas", "native"] = "arrays"
+    is_single: bool = False
 
 
 @dataclass(frozen=True)
-class _Slot:
-    """The place of one numeric argument, or of a numeric part of one."""
+class Slot:
+    """The place of one array or table among the arguments."""
 
     label: str
-    original: Any
+    is_tuple: bool = False
 
 
 @dataclass(frozen=True)
 class Arguments:
-    """Positional and keyword arguments, with their numbers copied into 64-bit arrays."""
+    """Copies of positional and keyword arguments, by labels such as `x` and `data['x']`.
+
+    `arrays` has all that are numeric, in 64 bits. `pandas` has the tables and columns, numeric or
+    not, and `natives` has those of them that came from another library. `unusable` says what to
+    do about each argument or column that holds dates or text.
+    """
 
     template: tuple[list[Any], dict[str, Any]]
     arrays: dict[str, np.ndarray]
     pandas: dict[str, Any]
+    natives: dict[str, Any]
+    labels: dict[str, Labels]
+    unusable: dict[str, str]
 
     @classmethod
-    def read(cls, model: Callable[..., Any], args: tuple, kwargs: Mapping[str, Any]) -> Arguments:
-        """Collect the numbers in `args` and `kwargs`, refusing empty, infinite or shuffled ones."""
-        arrays: dict[str, np.ndarray] = {}
-        pandas: dict[str, Any] = {}
+    def read(
+        cls,
+        model: Callable[..., Any],
+        args: tuple,
+        kwargs: Mapping[str, Any],
+        adapt: Callable[[str, Any], Any] = lambda label, value: value,
+    ) -> Arguments:
+        """Collect the data, refusing any that are empty or infinite. `adapt` sees each first."""
+        own = cls(([], {}), {}, {}, {}, {}, {})
 
         def collect(label: str, value: Any) -> Any:
-            if hasattr(value, "iloc"):
-                pandas[label] = value
-            if (array := read_numbers(value)) is not None:
-                arrays[label] = array
-                return _Slot(label, value)
+            value = adapt(label, value)
+            if (table := as_pandas(value, label)) is not None:
+                own.pandas[label], own.labels[label] = table, Labels.of(value)
+            if not hasattr(value, "iloc") and (table is not None or hasattr(value, "dims")):
+                own.natives[label] = copy.deepcopy(value)
+            if (array := read_numbers(value if table is None else table)) is not None:
+                own.arrays[label] = array
+            elif reason := why_not_numbers(label, value):
+                own.unusable[label] = reason
+            if label in own.arrays or label in own.pandas or label in own.natives:
+                return Slot(label, isinstance(value, tuple))
             if type(value) is dict:
                 return {key: collect(f"{label}[{key!r}]", item) for key, item in value.items()}
             if type(value) in (list, tuple):
                 return type(value)(collect(f"{label}[{i}]", item) for i, item in enumerate(value))
-            return value
+            return value.copy() if isinstance(value, np.ndarray) else value
 
-        positional = list(map(collect, _positional_names(model, len(args)), args))
-        keywords = {name: collect(name, value) for name, value in kwargs.items()}
-        arguments = cls((positional, keywords), arrays, pandas)
-        arguments._check()
-        return arguments
+        own.template[0].extend(map(collect, _positional_names(model, len(args)), args))
+        own.template[1].update({name: collect(name, value) for name, value in kwargs.items()})
+        own._check()
+        return own
 
     def _check(self) -> None:
         for label, value in {**self.arrays, **self.pandas}.items():
@@ -73,19 +105,16 @@ class Arguments:
                     f"`{label}` holds inf, first at position {first_position(np.isinf(array))}. "
                     "Mend or drop that row; NaN marks a missing observation."
                 )
-        for label, table in self.pandas.items():
-            for other, peer in self.pandas.items():
-                shuffled = len(table) == len(peer) and not table.index.equals(peer.index)
-                if shuffled and set(table.index) == set(peer.index):
-                    raise ValueError(
-                        f"`{label}` and `{other}` have the same index in different orders, and "
-                        "rows are matched by position. Sort both by their index first."
-                    )
 
     @property
     def tables(self) -> dict[str, Any]:
         """The DataFrames."""
         return {label: table for label, table in self.pandas.items() if table.ndim == 2}
+
+    @property
+    def columns(self) -> dict[str, list[Any] | None]:
+        """The names of each table's columns, and None for a Series."""
+        return {k: list(t.columns) if t.ndim == 2 else None for k, t in self.pandas.items()}
 
     @property
     def plain_arrays(self) -> dict[str, np.ndarray]:
@@ -96,22 +125,20 @@ class Arguments:
             if array.ndim and label not in self.tables
         }
 
-    def describe(self) -> str:
-        """The shape of each array, and the columns that no arithmetic can use."""
-        parts = [f"`{label}` of shape {array.shape}" for label, array in self.arrays.items()]
-        parts += [
-            f"`{label}` of dtype {column.dtype}, which is not numeric"
-            for label, column in self.pandas.items()
-            if column.ndim == 1 and label not in self.arrays
-        ]
-        return ", ".join(parts)
-
-    def not_finite(self) -> dict[str, np.ndarray]:
-        """The arguments and table columns that hold NaN or inf, by label."""
+    def by_column(self) -> dict[str, np.ndarray]:
+        """The numeric arguments, with each table taken apart into its numeric columns."""
         arrays: dict[str, Any] = {k: v for k, v in self.arrays.items() if k not in self.tables}
         for label, table in self.tables.items():
             arrays |= {f"{label}[{name!r}]": read_numbers(column) for name, column in table.items()}
-        return {k: v for k, v in arrays.items() if v is not None and not np.isfinite(v).all()}
+        return {label: array for label, array in arrays.items() if array is not None}
+
+    def describe(self) -> str:
+        """The shape of each array."""
+        return ", ".join(f"`{label}` of shape {each.shape}" for label, each in self.arrays.items())
+
+    def not_finite(self) -> dict[str, np.ndarray]:
+        """The arguments and table columns that hold NaN or inf, by label."""
+        return {k: array for k, array in self.by_column().items() if not np.isfinite(array).all()}
 
     def with_gaps_filled(self, label: str) -> Arguments:
         """A copy in which one array's NaNs are replaced by a value from the same array."""
@@ -121,91 +148,98 @@ class Arguments:
         return replace(self, arrays={**self.arrays, label: filled})
 
     def label_of(self, value: np.ndarray) -> str | None:
-        """The argument that holds exactly `value`, if there is one."""
-        for label, array in self.arrays.items():
-            if np.array_equal(array, value, equal_nan=True):
-                return label
+        """The argument that holds `value`, exactly or in single precision, if there is one."""
+        for precision in (float, np.float32):
+            for label, array in self.arrays.items():
+                if array.shape != value.shape:
+                    continue
+                with np.errstate(over="ignore"):
+                    if np.array_equal(array.astype(precision), value, equal_nan=True):
+                        return label
         return None
 
-    def index_for(self, value: np.ndarray) -> Any:
-        """The pandas index of an observed `value`: its own, or else that of a table as long."""
-        own = self.pandas.get(self.label_of(value) or "")
-        candidates = self.pandas.values() if own is None else [own]
-        return next((t.index for t in candidates if value.shape[:1] == (len(t),)), None)
+    def labels_for(self, value: np.ndarray) -> Labels:
+        """The labels of an observed `value`: its own, or else the rows of a table as long."""
+        own = self.labels.get(self.label_of(value) or "", Labels())
+        if own.rows is not None:
+            return own
+        indexes = [each.rows for each in self.labels.values() if each.rows is not None]
+        return Labels(next((index for index in indexes if value.shape[:1] == (len(index),)), None))
 
-    def call(self, model: Callable[..., Any], form: Form, traced: Mapping[str, Any]) -> Any:
-        """Call `model` with the arguments in one of `FORMS`."""
+    def index_for(self, value: np.ndarray) -> Any:
+        """The row labels of an observed `value`, if it has any."""
+        return self.labels_for(value).rows
+
+    def filled(self, value_of: Callable[[Slot], Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The positional and the keyword arguments, with a value in each slot."""
 
         def fill(value: Any) -> Any:
-            if isinstance(value, _Slot):
-                return self._in_form(value, form, traced)
+            if isinstance(value, Slot):
+                return value_of(value)
             if type(value) is dict:
                 return {key: fill(item) for key, item in value.items()}
-            if type(value) in (list, tuple):
-                return type(value)(map(fill, value))
-            return _jax_friendly(value) if hasattr(value, "iloc") else value
+            return type(value)(map(fill, value)) if type(value) in (list, tuple) else value
 
-        args, kwargs = fill(self.template)
+        return fill(self.template)
+
+    def call(self, model: Callable[..., Any], form: Form, traced: Mapping[str, Any]) -> Any:
+        args, kwargs = self.filled(lambda slot: self._in_form(slot, form, traced))
         return model(*args, **kwargs)
 
-    def _in_form(self, slot: _Slot, form: Form, traced: Mapping[str, Any]) -> Any:
-        array = self.arrays[slot.label]
-        if form == "traced":
-            return traced[slot.label]
+    def _in_form(self, slot: Slot, form: Form, traced: Mapping[str, Any]) -> Any:
+        label, array = slot.label, self.arrays.get(slot.label)
+        # An xarray array has summaries like NumPy's, so it must never become a DataFrame.
+        is_xarray = hasattr(self.natives.get(label), "dims")
+        is_table = array is None or form.tables != "arrays"
+        if label in self.natives and is_table and (is_xarray or form.tables == "native"):
+            return copy.deepcopy(self.natives[label])
+        if array is None or (is_table and label in self.pandas):
+            return frames.for_model(self.pandas[label])
+        if form.arrays == "traced":
+            return traced[label]
         if array.ndim == 0:
             return array.item()
-        if form == "jax":
+        if form.arrays == "jax":
             with jax.ensure_compile_time_eval():
-                return jnp.asarray(array)
-        if form == "pandas" and slot.label in self.pandas:
-            return _jax_friendly(slot.original)
-        if form == "pandas" and isinstance(slot.original, tuple):
-            return slot.original
-        return array
+                return jnp.asarray(array.view())
+        return tuple(array.tolist()) if slot.is_tuple and form.tables != "arrays" else array.copy()
+
+
+def like_fitted(columns: Mapping[str, Any], form: Form) -> Callable[[str, Any], Any]:
+    """For `Arguments.read`: give a new table the `columns` that the fit had, in their order."""
+
+    def adapt(label: str, value: Any) -> Any:
+        if label not in columns or value is None:
+            return value
+        names, table = columns[label], as_pandas(value, label)
+        if table is None:
+            return value if form.tables == "arrays" else _as_table(value, names)
+        if names is None or table.ndim == 1 or list(table.columns) == names:
+            return value
+        if form.tables != "arrays":
+            # A model that reads columns by name may not need them all, such as the observed one.
+            names = [name for name in names if name in table.columns] or names
+        matched = with_columns(label, table, names)
+        if hasattr(value, "iloc"):
+            return matched
+        return value.loc[:, names] if hasattr(value, "dims") else value[names]
+
+    return adapt
+
+
+def _as_table(value: Any, names: list[Any] | None) -> Any:
+    """An array in the place of a table must mean what the table did, as in `X.mean()`."""
+    import pandas as pd
+
+    array = read_numbers(value)
+    if array is None or array.shape[1:] != (() if names is None else (len(names),)):
+        return value
+    if names is not None:
+        return pd.DataFrame(array, columns=names)
+    return pd.Series(array) if array.ndim else value
 
 
 def _positional_names(model: Callable[..., Any], count: int) -> list[str]:
     parameters = inspect.signature(model).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return (names + [f"args[{i}]" for i in range(len(names), count)])[:count]
-
-
-def _jax_friendly(table: Any) -> Any:
-    column, frame = _jax_friendly_types()
-    return (column if table.ndim == 1 else frame)(table)
-
-
-@cache
-def _jax_friendly_types() -> tuple[type, type]:
-    """Subclasses of Series and DataFrame under which `slope * df["x"]` is a JAX array."""
-    import pandas as pd
-
-    class Column(pd.Series):
-        _constructor = property(lambda self: Column)
-
-    class Frame(pd.DataFrame):
-        _constructor = property(lambda self: Frame)
-        _constructor_sliced = Column
-
-    def to_jax(self: Any) -> jax.Array:
-        if (array := read_numbers(self)) is None:
-            subject = f"Column {self.name!r}" if self.ndim == 1 else "A table"
-            raise ValueError(
-                f"{subject} is not numeric. Turn labels into codes with pandas.factorize, and "
-                "dates into days since the first."
-            )
-        return jnp.asarray(array)
-
-    def deferring(base: type, name: str) -> Callable[[Any, Any], Any]:
-        def method(self: Any, other: Any) -> Any:
-            if isinstance(other, jax.Array):
-                return getattr(operator, name)(to_jax(self), other)
-            return getattr(base, f"__{name}__")(self, other)
-
-        return method
-
-    for kind, base in ((Column, pd.Series), (Frame, pd.DataFrame)):
-        kind.__jax_array__ = to_jax  # type: ignore[union-attr]
-        for name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
-            setattr(kind, f"__{name}__", deferring(base, name))
-    return Column, Frame

@@ -31,6 +31,7 @@ class DeferredPosterior(Posterior):
     def __getattr__(self, name: str) -> Any:
         if name not in ("weights", "outliers"):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        self._checked_source()
         self._judge_rows()
         return vars(self)[name]
 

@@ -6,6 +6,7 @@ import functools
 import numbers
 import threading
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -19,6 +20,13 @@ MAX_RESULT_VALUES = 2**28
 
 
 _turn = threading.RLock()
+_users_float64: ContextVar[bool | None] = ContextVar("users_float64", default=None)
+
+
+def user_has_float64() -> bool:
+    """Whether JAX was in double precision when the user called the package."""
+    own = _users_float64.get()
+    return bool(jax.enable_x64.value) if own is None else own
 
 
 def in_float64(function: Callable[P, T]) -> Callable[P, T]:
@@ -29,8 +37,12 @@ def in_float64(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        with _turn, jax.enable_x64(True):
-            return function(*args, **kwargs)
+        token = _users_float64.set(user_has_float64())
+        try:
+            with _turn, jax.enable_x64(True):
+                return function(*args, **kwargs)
+        finally:
+            _users_float64.reset(token)
 
     return wrapped
 

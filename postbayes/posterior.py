@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import importlib.util
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 from scipy.special import softmax
 
-from postbayes.arguments import Arguments
+from postbayes.catalog import Catalog, Observation, field_of
 from postbayes.diagnostics import convergence, explanation
 from postbayes.diagnostics.digits import written
-from postbayes.diagnostics.refitting import reweighted, row_labels, written_label
+from postbayes.diagnostics.refitting import reweighted, written_label
 from postbayes.diagnostics.rows import RowSummary, flags_at, positions
 from postbayes.inputs import check_positive, in_float64
 from postbayes.losses.likelihood import NegLogLikelihood
-from postbayes.model import predictive
+from postbayes.model import predictive, sites
 from postbayes.model.modes import Candidate
+from postbayes.model.names import element_labels
+from postbayes.model.prediction import Predictor
 from postbayes.model.target import Losses, Rates, Target
 from postbayes.plot.posterior import plot_posterior
 from postbayes.results import FOUR_DIGITS, Result
+from postbayes.storage import reading, writing
+from postbayes.tables import Labels
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -93,7 +99,8 @@ class Source(NamedTuple):
     `points` are the draws, unconstrained and with the chains merged; `diverging` is shaped
     (chains, draws). `method` is the frozen object whose ``_fit(target)`` made them. `rates` is
     empty if the draws are independent, and not from a Gibbs posterior. If some sites were
-    `widened`, by these factors, then `points` are the draws before that.
+    `widened`, by these factors, then `points` are the draws before that. `energies` are a
+    Hamiltonian sampler's.
     """
 
     method: Any
@@ -104,7 +111,8 @@ class Source(NamedTuple):
     diverging: np.ndarray
     seed: int
     findings: Findings | None = None
-    widened: Mapping[str, float] = MappingProxyType({})
+    widened: Mapping[str, float] | None = None
+    energies: np.ndarray | None = None
 
     @property
     def is_bayes(self) -> bool:
@@ -119,6 +127,39 @@ class Source(NamedTuple):
                 for name, site in self.target.layout.data.items()
             )
         )
+
+
+def _catalog_of(source: Source) -> Catalog:
+    target, bound = source.target, source.target.bound
+    observations = {
+        name: Observation(
+            target.start.sites[name].value, target.weights[name] > 0, target.labels(name)
+        )
+        for name in target.observed
+    }
+    notes = []
+    if source.findings is not None:
+        names = [name for name in target.observed if name not in source.findings.tails]
+        if names or not source.findings.tails:
+            notes.append(f"Not screened for outliers: {', '.join(names) or 'the factors'}")
+    if source.widened:
+        factors = ", ".join(f"{name} by up to {own:.2f}" for name, own in source.widened.items())
+        notes.append(f"Widened to the rows' own scatter: {factors}")
+    columns = bound.arguments.columns
+    return Catalog(
+        latents=tuple(target.layout.latents),
+        names=target.names,
+        observations=observations,
+        is_markov=bool(source.rates),
+        diverging=source.diverging,
+        energies=source.energies,
+        notes=tuple(notes),
+        seed=source.seed,
+        predictor=Predictor(
+            source.method.model, bound.form, bound.params, columns, len(observations)
+        ),
+        target=target,
+    )
 
 
 class Statistics(NamedTuple):
@@ -150,9 +191,11 @@ class Posterior(Result):
     outliers : numpy.ndarray
         The 0-based positions of the rows whose weight is below 0.5. Under a loss that you chose,
         they are the rows that fit worse than 99.9% of their replicates from the fitted model.
-        Rows with several axes give one line of indices each. `explain` gives their labels.
+        Rows with several axes give one line of indices each. `outlier_labels` has their labels.
     modes : tuple of Mode
         The peaks that the search found, by falling mass. The chains start at the first.
+    warnings : tuple of PostBayesWarning
+        Those that the fit gave, each with a ``code`` and a ``message``.
 
     Examples
     --------
@@ -183,6 +226,17 @@ class Posterior(Result):
     modes: tuple[Mode, ...] | None
     _source: Source
 
+    @property
+    def outlier_labels(self) -> Any:
+        """The `outliers` as a pandas index of the data's own row labels, to pass to ``df.loc``."""
+        catalog = self._catalog
+        return catalog.as_field(
+            {
+                n: catalog.observations[n].labels.at(own)
+                for n, own in self._by_site(self.outliers).items()
+            }
+        )
+
     def summary(
         self, names: str | Sequence[str] | None = None, *, level: float = 0.95
     ) -> pd.DataFrame:
@@ -201,7 +255,7 @@ class Posterior(Result):
         pandas.DataFrame
             The mean, median, sd and interval and, for Markov chains, the rank-normalised
             effective sample size and split R-hat. Where a rival mode has some mass, quote the
-            median.
+            median. A coefficient of a table's column is named after it, as in ``b[age]``.
         """
         import pandas as pd
 
@@ -210,7 +264,9 @@ class Posterior(Result):
         mean, sd, (median, *ends) = map(np.hstack, zip(*parts, strict=True))
         table = {"mean": mean, "median": median, "sd": sd}
         table |= dict(zip(tails, ends, strict=True))
-        labels = element_labels({name: self.samples[name].shape[1:] for name in names})
+        labels = element_labels(
+            {name: self.samples[name].shape[1:] for name in names}, self._catalog.names
+        )
         return pd.DataFrame(table | self._convergence(names), index=labels)
 
     @in_float64
@@ -229,8 +285,7 @@ class Posterior(Result):
             interval from ``lower`` to ``upper``. ``tail_probability`` is the chance of a value so
             extreme, as the other rows predict it. ``weight`` and ``reason`` give the verdict.
         """
-        weights, doubted = self._doubted()
-        return explanation.explanation(self._source, weights, doubted)
+        return explanation.explanation(self._checked_source(), *self._doubted())
 
     @in_float64
     def refit(self, *, keep: Any = (), drop: Any = ()) -> Posterior:
@@ -248,7 +303,8 @@ class Posterior(Result):
         -------
         Posterior
         """
-        source, findings = self._source, self._source.findings
+        source = self._checked_source()
+        findings = source.findings
         kept = explanation.named_rows(source.target, "keep", keep)
         dropped = explanation.named_rows(source.target, "drop", drop)
         if any((kept[name] & dropped[name]).any() for name in kept):
@@ -261,7 +317,7 @@ class Posterior(Result):
                     '`keep` needs a fit of pb.GibbsPosterior with loss="auto". Any other loss '
                     "decides each row's weight for itself."
                 )
-            return source.method._fit(
+            return source.method._fit_again(
                 reweighted(source.target, {n: ~v for n, v in dropped.items()})
             )
         weights, reasons = dict(findings.weights), dict(findings.reasons)
@@ -284,7 +340,7 @@ class Posterior(Result):
         if not (given or outliers):
             raise ValueError("This fit has neither weights nor outliers, so it doubts no rows.")
         weights, doubted = {}, {}
-        for name in _observed(target):
+        for name in target.observed:
             present = target.weights[name] > 0
             weights[name] = np.asarray(given.get(name, present), float)
             flags = weights[name] < (REJECTED if findings is None else 1)
@@ -297,7 +353,9 @@ class Posterior(Result):
     def predict(self, /, *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:
         """Simulate new data from the model, once for each draw.
 
-        The draws describe the bulk of the data: they hold no outliers.
+        The draws describe the bulk of the data: they hold no outliers. A table's columns are
+        matched to the fit's by name. A group whose code lies past the fitted ones gets its effect
+        from the prior, afresh for each draw, and all of its rows share that.
 
         Parameters
         ----------
@@ -310,52 +368,87 @@ class Posterior(Result):
         dict of numpy.ndarray
             Each observed or deterministic site, with draws first. At most 2²⁸ numbers in all.
         """
-        target, seed = self._source.target, self._source.seed
-        arguments = target.bound.arguments
-        if args or kwargs:
-            arguments = Arguments.read(target.bound.model, args, kwargs)
-        return predictive.predict(target, self.samples, arguments, seed)
+        catalog = self._catalog
+        if catalog.target is not None:
+            catalog.target.check_unchanged()
+        if args or kwargs or catalog.target is None:
+            if not (args or kwargs) and _needs_arguments(catalog.predictor.model):
+                raise ValueError("The file did not hold the model's arguments, so pass them.")
+            arguments = catalog.predictor.read(args, kwargs)
+        else:
+            arguments = catalog.target.bound.arguments
+        # A file of format 1 does not say which sites are latent.
+        names = catalog.latents if catalog.predictor.form else self.samples
+        return catalog.predictor.predict(
+            {n: self.samples[n] for n in names}, arguments, catalog.seed
+        )
 
     @in_float64
-    def to_arviz(self, *, log_likelihood: bool = True) -> Any:
-        """The draws for ArviZ, whose ``to_netcdf`` stores them. Needs the ``arviz`` extra.
+    def to_arviz(
+        self,
+        *,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        log_likelihood: bool = True,
+        posterior_predictive: bool | None = None,
+        constant_data: bool = True,
+    ) -> Any:
+        """The posterior for ArviZ, whose ``to_netcdf`` stores it. Needs the ``arviz`` extra.
+
+        Rows keep their labels, and coefficients their columns' names. A slash in a site's name
+        becomes a dot. `from_arviz` reads it back.
 
         Parameters
         ----------
+        coords, dims : dict, optional
+            As in ArviZ: the labels of each named axis, and the names of each site's axes.
         log_likelihood : bool
             Whether to include the pointwise log-likelihood of ordinary Bayes. Any other
             posterior never has one, because ``arviz.loo`` would read it as Bayes' and be wrong.
+        posterior_predictive : bool, optional
+            Whether to simulate the observations again. By default, it does so if the model can be
+            sampled and the result is under 2²⁵ numbers.
+        constant_data : bool
+            Whether to include the model's arguments, without the columns that it never reads.
 
         Returns
         -------
         arviz.InferenceData, or xarray.DataTree from ArviZ 1.0
-            The posterior's attributes name the loss and the learning rate.
+            The group ``postbayes`` has each row's weight, and whether it is an outlier. The
+            posterior's attributes give the loss, the learning rate and the warnings.
         """
-        try:
-            import arviz
-        except ModuleNotFoundError as error:
-            raise ModuleNotFoundError("to_arviz() needs ArviZ: pip install arviz") from error
+        if importlib.util.find_spec("arviz") is None:
+            raise ModuleNotFoundError("to_arviz() needs ArviZ: pip install arviz")
+        catalog = self._catalog
+        if catalog.target is not None:
+            catalog.target.check_unchanged()
+        axes = writing.Axes(coords or {}, dims or {})
+        densities = self._log_likelihoods() if log_likelihood else None
+        return writing.as_arviz(self, catalog, axes, densities, posterior_predictive, constant_data)
 
-        target = self._source.target
-        observed = {
-            n: target.start.sites[n].value for n, s in target.layout.data.items() if not s.is_term
-        }
-        groups = {
-            "posterior": jax.tree.map(self._by_chain, self.samples),
-            "sample_stats": {"diverging": self._source.diverging},
-            "observed_data": observed,
-        }
-        if log_likelihood and self._source.is_bayes:
-            densities = predictive.log_likelihoods(target, self._source.points)
-            groups["log_likelihood"] = jax.tree.map(self._by_chain, densities)
-        groups = {name: group for name, group in groups.items() if group}
-        data = (
-            arviz.from_dict(**groups)
-            if arviz.__version__.startswith("0.")
-            else arviz.from_dict(groups)
-        )
-        data.posterior.attrs.update(loss=repr(self.loss), learning_rate=repr(self.learning_rate))
-        return data
+    @staticmethod
+    @in_float64
+    def from_arviz(data: Any, model: Callable[..., Any]) -> Posterior:
+        """Read back what `to_arviz` gave, in this or any earlier version of the package.
+
+        Parameters
+        ----------
+        data : arviz.InferenceData or xarray.DataTree
+            Such as ``arviz.from_netcdf(path)``.
+        model : callable
+            The model that was fitted. A file holds no code. If it holds the model's arguments,
+            a model that computes something else from them is refused.
+
+        Returns
+        -------
+        Posterior
+            It summarises, plots and predicts as the original did. Its `loss` is text, so
+            `explain`, `refit` and the diagnostics need a fresh fit.
+        """
+        sites.check_model(model)
+        fields, catalog = reading.read_fields(data, model)
+        fields["modes"] = fields["modes"] and tuple(Mode(**each) for each in fields["modes"])
+        return StoredPosterior(**fields, _stored=catalog)
 
     def plot(self, names: str | Sequence[str] | None = None) -> Figure:
         """Draw each parameter's distribution and interval, and each row's weight.
@@ -371,47 +464,50 @@ class Posterior(Result):
         """
         samples = {name: self.samples[name] for name in self._names(names)}
         weights, outliers = self._by_site(self.weights), self._by_site(self.outliers)
-        kept = {name: weights > 0 for name, weights in self._source.target.weights.items()}
-        return plot_posterior(samples, weights, outliers, kept, self._curves())
+        kept = {name: own.is_present for name, own in self._catalog.observations.items()}
+        return plot_posterior(
+            samples, weights, outliers, kept, self._curves(), names=self._catalog.names
+        )
 
     def _overview(self) -> tuple[pd.DataFrame, list[str]]:
         table = self.summary()
-        rates = jax.tree.map(lambda rate: float(f"{rate:.3g}"), self.learning_rate)
+        rates = jax.tree.map(_rounded, self.learning_rate)
         notes = [
             f"Posterior: {self._extent()}" + f" at learning rate {rates}" * (rates is not None)
         ]
-        if self.loss is not None and _observed(self._source.target):
-            notes.append(f"Loss: {self.loss!r}")
+        if self.loss is not None and self._catalog.observations:
+            notes.append(f"Loss: {self.loss}")
         for name, rows in self._by_site(self._listed_outliers()).items():
-            shown = listed_rows(self._source.target, name, rows)
-            count = self._source.target.counts[name]
+            site = self._catalog.observations[name]
+            shown, count = listed_rows(site.labels, rows), site.is_present.sum()
             notes.append(
                 f"Outliers in {name}: {len(rows)} of {count} rows" + f" ({shown})" * bool(shown)
             )
-        notes += self._screening_notes()
+        notes += self._catalog.notes
         if len(table) > MAX_REPR_ROWS:
             notes.append(f"The first {MAX_REPR_ROWS} of {len(table)} parameters; see .summary()")
         return shown_table(table), notes
 
-    def _screening_notes(self) -> list[str]:
-        source, notes = self._source, []
-        if source.findings is not None:
-            names = [name for name in _observed(source.target) if name not in source.findings.tails]
-            if names or not source.findings.tails:
-                notes.append(f"Not screened for outliers: {', '.join(names) or 'the factors'}")
-        if source.widened:
-            factors = ", ".join(
-                f"{name} by up to {own:.2f}" for name, own in source.widened.items()
-            )
-            notes.append(f"Widened to the rows' own scatter: {factors}")
-        return notes
+    @cached_property
+    def _catalog(self) -> Catalog:
+        return _catalog_of(self._source)
+
+    @in_float64
+    def _checked_source(self) -> Source:
+        """For whatever runs the model again."""
+        self._source.target.check_unchanged()
+        return self._source
+
+    def _log_likelihoods(self) -> Mapping[str, np.ndarray] | None:
+        source = self._source
+        return predictive.log_likelihoods(source.target, source.points) if source.is_bayes else None
 
     def _listed_outliers(self) -> Any:
         return self.outliers
 
     def _names(self, names: str | Sequence[str] | None) -> list[str]:
         if names is None:
-            latents = self._source.target.layout.latents
+            latents = self._catalog.latents
             return [
                 n for n, v in self.samples.items() if n in latents or v[0].size <= MAX_SHOWN_DERIVED
             ]
@@ -430,9 +526,9 @@ class Posterior(Result):
         return Statistics(values.mean(0), values.std(0, ddof=1), np.quantile(values, levels, 0))
 
     def _convergence(self, names: Sequence[str]) -> dict[str, np.ndarray]:
-        if not self._source.rates:
+        if not self._catalog.is_markov:
             return {}
-        chains = self._by_chain(np.hstack([self._columns(name) for name in names]))
+        chains = self._catalog.by_chain(np.hstack([self._columns(name) for name in names]))
         return {"ess": convergence.effective_size(chains), "r_hat": convergence.r_hat(chains)}
 
     def _curves(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -440,16 +536,40 @@ class Posterior(Result):
         return {}
 
     def _extent(self) -> str:
-        return f"{self._source.diverging.size} draws"
-
-    def _by_chain(self, draws: np.ndarray) -> np.ndarray:
-        return draws.reshape(*self._source.diverging.shape, *draws.shape[1:])
+        return f"{self._catalog.diverging.size} draws"
 
     def _by_site(self, field: Any) -> dict[str, Any]:
-        if not isinstance(field, Mapping):
-            sites = self._source.target.layout.data
-            field = {name: field for name, site in sites.items() if not site.is_term}
-        return {name: value for name, value in field.items() if value is not None}
+        return self._catalog.by_site(field)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class StoredPosterior(Posterior):
+    """One that was read from a file, which holds its draws and not the method that made them."""
+
+    _source: Any = None
+    _stored: Catalog
+
+    @cached_property
+    def _catalog(self) -> Catalog:
+        return self._stored
+
+    def _checked_source(self) -> Source:
+        raise ValueError(
+            "This posterior was read from a file, which does not hold its loss and method. Fit the "
+            "model again, or keep results with pickle, which does."
+        )
+
+    def _log_likelihoods(self) -> Mapping[str, np.ndarray] | None:
+        return self._stored.log_likelihoods
+
+
+def _needs_arguments(model: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(model).parameters.values()
+    return any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
+
+
+def _rounded(rate: Any) -> Any:
+    return rate if isinstance(rate, str) else float(f"{rate:.3g}")
 
 
 def interval_tails(level: float) -> dict[str, float]:
@@ -469,25 +589,15 @@ def shown_table(summary: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def element_labels(shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
-    """A label for each number in the sites, such as ``slope[0]``."""
-    return [
-        f"{name}[{','.join(map(str, index))}]" if index else name
-        for name, shape in shapes.items()
-        for index in np.ndindex(shape)
-    ]
-
-
-def listed_rows(target: Target, name: str, places: np.ndarray) -> str:
+def listed_rows(labels: Labels, places: np.ndarray) -> str:
     """The labels of the first few rows at these positions."""
-    flags = flags_at(places[:MAX_REPR_ROWS], target.weights[name].shape)
-    labels = [written_label(label) for label in row_labels(target, name, flags)]
-    return ", ".join(labels + ["..."] * (len(places) > MAX_REPR_ROWS))
+    shown = [written_label(label) for label in labels.at(places[:MAX_REPR_ROWS]).tolist()]
+    return ", ".join(shown + ["..."] * (len(places) > MAX_REPR_ROWS))
 
 
 def reported_loss(target: Target, given: Any, losses: Losses, *, is_anchored: bool = False) -> Any:
     """The loss as the user gave it, unless the fit froze something into it."""
-    observed = _observed(target)
+    observed = target.observed
     if not (is_anchored or any(losses[name]._is_frozen for name in observed)):
         return given
     if isinstance(given, Mapping) or len(observed) > 1:
@@ -499,7 +609,7 @@ def describe_rows(
     target: Target, losses: Losses, rows: Mapping[str, RowSummary], flags: Mapping[str, np.ndarray]
 ) -> tuple[Any, Any]:
     """A result's `weights` and `outliers`."""
-    weights = {name: _weights(target, losses, rows[name], name) for name in _observed(target)}
+    weights = {name: _weights(target, losses, rows[name], name) for name in target.observed}
     outliers = {name: positions(own) for name, own in flags.items()}
     return as_field(target, weights), as_field(target, outliers)
 
@@ -520,16 +630,9 @@ def describe_modes(target: Target, candidates: Sequence[Candidate]) -> tuple[Mod
     return tuple(modes)
 
 
-def _observed(target: Target) -> list[str]:
-    return [name for name, site in target.layout.data.items() if not site.is_term]
-
-
 def as_field(target: Target, values: Mapping[str, Any]) -> Any:
     """One site's value, a dict if several are observed, or None if there is nothing to give."""
-    field = {name: values.get(name) for name in _observed(target)}
-    if all(value is None for value in field.values()):
-        return None
-    return field if len(field) > 1 else next(iter(field.values()))
+    return field_of(target.observed, values)
 
 
 def _weights(target: Target, losses: Losses, summary: RowSummary, name: str) -> Any:
@@ -542,13 +645,5 @@ def _weights(target: Target, losses: Losses, summary: RowSummary, name: str) -> 
 
 def labeled_weights(target: Target, name: str, weights: Any) -> Any:
     """With 0 at the missing rows, and with the data's index if they have one."""
-    weights, arguments = np.where(target.weights[name] > 0, weights, 0.0), target.bound.arguments
-    index = arguments.index_for(target.start.sites[name].value)
-    if index is None or weights.ndim not in (1, 2):
-        return weights
-    import pandas as pd
-
-    if weights.ndim == 1:
-        return pd.Series(weights, index, name="weight")
-    table = arguments.tables.get(arguments.label_of(target.start.sites[name].value) or "")
-    return pd.DataFrame(weights, index, None if table is None else table.columns)
+    weights = np.where(target.weights[name] > 0, weights, 0.0)
+    return target.labels(name).on(weights, "weight", by_column=True)

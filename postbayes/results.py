@@ -24,8 +24,16 @@ T = TypeVar("T")
 FOUR_DIGITS = "{:.4g}".format
 
 
+class PickledByFields:
+    """For a dataclass. Whatever else it holds is a cache, which may hold compiled code."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        names = {each.name for each in fields(self)}  # type: ignore[arg-type]
+        return {name: value for name, value in vars(self).items() if name in names}
+
+
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Result:
+class Result(PickledByFields):
     """A value: its arrays are read-only, and it can be pickled and copied.
 
     Attributes
@@ -38,12 +46,6 @@ class Result:
 
     def __post_init__(self) -> None:
         read_only([value for name, value in vars(self).items() if not name.startswith("_")])
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Anything else is a cache, and may hold compiled code.
-        return {
-            each.name: vars(self)[each.name] for each in fields(self) if each.name in vars(self)
-        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

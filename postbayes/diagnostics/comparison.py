@@ -293,7 +293,7 @@ def _refit(source: Any, kept: Mapping[str, np.ndarray], subject: str) -> Any:
     if getattr(getattr(source.method, "sampler", None), "_simulates_afresh", False):
         options["sampler"] = "auto"
     with withheld_warnings() as found:
-        fit = with_options(source.method, **options)._fit(reweighted(source.target, kept))
+        fit = with_options(source.method, **options)._fit_again(reweighted(source.target, kept))
     for each in found:
         if each.code != "many-outliers":  # That Bayes' rule fits the outliers badly is no news.
             warn(each.code, f"{subject}: {each.message}")

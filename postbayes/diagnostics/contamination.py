@@ -11,10 +11,10 @@ import numpy as np
 
 from postbayes import progress as bars
 from postbayes.alerts import withheld_warnings
-from postbayes.arguments import Arguments
 from postbayes.diagnostics.refitting import as_columns, reweighted, with_options
 from postbayes.inputs import in_float64, seed_words
 from postbayes.model.target import Target
+from postbayes.tables import Labels, as_pandas, check_same_rows, read_numbers
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -68,7 +68,7 @@ def contamination_curve(
     seed : int or JAX key
         Picks the rows to replace. A method keeps its own seed.
     progress : bool
-        Whether a curve that takes over three seconds shows a progress bar.
+        Whether to show a line of progress while it works.
 
     Returns
     -------
@@ -146,7 +146,7 @@ def _paired_rows(data: Data, contaminant: Data) -> tuple[Data, Data]:
             f"`contaminant` must have the form of `data`, whose arguments are {list(data)}; "
             f"got {keys}."
         )
-    Arguments.read(lambda *args: None, *_split(data))  # Refuses indexes in different orders.
+    check_same_rows({str(key): Labels.of(data[key]).rows for key in keys})
     clean, extra = {}, {}
     for key in keys:
         clean[key], extra[key] = _pair(key, data[key], contaminant[key])
@@ -160,16 +160,16 @@ def _paired_rows(data: Data, contaminant: Data) -> tuple[Data, Data]:
 
 
 def _pair(key: int | str, clean: Any, extra: Any) -> tuple[Any, Any]:
+    clean, extra = (each if (t := as_pandas(each)) is None else t for each in (clean, extra))
     if hasattr(clean, "columns") and hasattr(extra, "columns"):
         if missing := [column for column in clean.columns if column not in extra.columns]:
             raise ValueError(f"`contaminant` lacks the columns {missing} of argument {key!r}.")
         return clean, extra[clean.columns]
-    arrays = Arguments.read(
-        lambda: None, (), {"data": clean, "contaminant": np.array(extra, ndmin=1)}
-    ).arrays
-    if len(arrays) < 2 or arrays["data"].ndim == 0:
+    old, new = read_numbers(clean), read_numbers(np.array(extra, ndmin=1))
+    if old is None or new is None or old.ndim == 0:
         raise ValueError(f"Argument {key!r} must be rows of numbers in `data` and `contaminant`.")
-    old, new = arrays["data"], arrays["contaminant"]
+    if np.isinf(new).any():
+        raise ValueError(f"`contaminant` holds inf for argument {key!r}. Give a finite value.")
     new = new[None] if new.shape == old.shape[1:] else new
     if new.shape[1:] != old.shape[1:]:
         raise ValueError(
@@ -248,11 +248,12 @@ def _by_weights(method: Any, data: Data, clean: Data, extra: Data, largest: floa
             "no parameters. To replace rows in place of adding them, pass `method.fit`."
         )
     method = with_options(method, progress=False)
+    target = method._with_params(target)
 
     @in_float64
     def at(share: float) -> Any:
         weights = {name: _mixture(target.weights[name], size, share) for name in grown}
-        return method._fit(reweighted(target, weights))
+        return method._fit_again(reweighted(target, weights))
 
     return at
 

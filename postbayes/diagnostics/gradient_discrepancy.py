@@ -80,7 +80,9 @@ def kernel_gradient_discrepancy(
     >>> kgd(post) < 0.3, kgd(post, shifted) > 1
     (True, True)
     """
-    field, source = getattr(post, "_field", None), getattr(post, "_source", None)
+    field, source = getattr(post, "_field", None), None
+    if hasattr(post, "_checked_source"):
+        source = post._checked_source()
     if source is None or not (field.heat if field else source.rates):
         raise ValueError(
             "The kernel gradient discrepancy needs an objective with a KL term. `post` must be "

@@ -170,7 +170,7 @@ def loo(post: Any, *, seed: Any = 0, progress: bool = True) -> LeaveOneOut:
     seed : int or JAX key
         For the simulations behind the robust score.
     progress : bool
-        Whether work that lasts over three seconds shows a progress bar.
+        Whether to show a line of progress while it works.
 
     Returns
     -------

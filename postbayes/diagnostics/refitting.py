@@ -10,6 +10,7 @@ import numpy as np
 from numpyro.primitives import Messenger
 
 from postbayes.losses.rows import multiply
+from postbayes.model.names import Names, element_labels
 from postbayes.model.sites import Message
 from postbayes.model.target import Target
 
@@ -40,12 +41,12 @@ def with_options(method: Any, **options: Any) -> Any:
 
 def source_of(name: str, post: Any) -> Any:
     """What a posterior was drawn from."""
-    if not hasattr(post, "_source"):
+    if not hasattr(post, "_checked_source"):
         raise ValueError(
             f"`{name}` must be a posterior, such as pb.GibbsPosterior(model).fit(y); "
             f"got a {type(post).__name__}."
         )
-    if not post._source.rates:
+    if not post._checked_source().rates:
         raise ValueError(
             f"This diagnostic needs a Gibbs posterior, and `{name}` is from "
             f"{type(post._source.method).__name__}, which did not draw from one. Use "
@@ -54,13 +55,11 @@ def source_of(name: str, post: Any) -> Any:
     return post._source
 
 
-def as_columns(sites: Mapping[str, Any]) -> tuple[list[str], np.ndarray]:
+def as_columns(
+    sites: Mapping[str, Any], names: Names | None = None
+) -> tuple[list[str], np.ndarray]:
     """A label and a column for each number in the sites, whose first axis is the draws."""
-    labels = [
-        f"{name}[{','.join(map(str, index))}]" if index else name
-        for name, draws in sites.items()
-        for index in np.ndindex(np.shape(draws)[1:])
-    ]
+    labels = element_labels({name: np.shape(draws)[1:] for name, draws in sites.items()}, names)
     return labels, np.hstack([np.reshape(v, (len(v), -1)) for v in sites.values()], dtype=float)
 
 
@@ -84,7 +83,7 @@ def written_label(label: Any) -> str:
 
 def row_labels(target: Target, name: str, flags: np.ndarray) -> list[Any]:
     """For one site. A row with several axes has a tuple, whose first part is from the index."""
-    index, labels = target.bound.arguments.index_for(target.start.sites[name].value), []
+    index, labels = target.labels(name).rows, []
     for first, *rest in np.argwhere(np.atleast_1d(flags)).tolist():
         label = first if index is None or flags.ndim == 0 else index[first]
         label = label.item() if isinstance(label, np.number) else label

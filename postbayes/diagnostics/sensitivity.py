@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from postbayes import progress
+from postbayes.arguments import Arguments, like_fitted
 from postbayes.compilation import Program
 from postbayes.diagnostics.new_rows import NewRows
 from postbayes.diagnostics.pictures import plot_influence
 from postbayes.diagnostics.refitting import as_columns, row_index, source_of
 from postbayes.inputs import check_result_size, in_float64
+from postbayes.model.binding import first_that_runs, forms_like
+from postbayes.model.bound import read_layout
 from postbayes.model.predictive import constrain
 from postbayes.model.target import Target
 
@@ -159,7 +162,9 @@ def influence(post: Any, /, *args: Any, **kwargs: Any) -> Influence:
     else:
         points, mass = source.points, np.full(len(source.points), 1 / len(source.points))
     sites = constrain(source.target, points) if is_grid or source.widened else post.samples
-    labels, values = as_columns({name: sites[name] for name in post._names(None)})
+    labels, values = as_columns(
+        {name: sites[name] for name in post._names(None)}, source.target.names
+    )
     check_result_size(
         "The influence", NUM_BATCHES * target.num_rows * len(labels), "Pass fewer rows."
     )
@@ -181,7 +186,12 @@ def influence(post: Any, /, *args: Any, **kwargs: Any) -> Influence:
 
 
 def _at_new_rows(fitted: Target, args: tuple, kwargs: dict[str, Any]) -> Target:
-    target = Target.of(fitted.bound.model, args, kwargs)
+    bound = fitted.bound
+    adapt = like_fitted(bound.arguments.columns, bound.form)
+    bound = replace(bound, arguments=Arguments.read(bound.model, args, kwargs, adapt))
+    target = Target.inspected(
+        *first_that_runs(bound, forms_like(bound.form), lambda b: (b, read_layout(b)))
+    )
     if target.layout.latents != fitted.layout.latents:
         raise ValueError(
             f"The fit has the latent sites {fitted.layout.latents}, and these arguments give the "

@@ -60,7 +60,7 @@ def coverage(
         The probability in each interval.
     seed : int or JAX key
     progress : bool
-        Whether a study that lasts over three seconds shows a progress bar.
+        Whether to show a line of progress while it works.
 
     Returns
     -------

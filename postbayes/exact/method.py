@@ -11,7 +11,6 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from postbayes import progress
 from postbayes.alerts import warn_all
 from postbayes.diagnostics.rows import flag_outliers, summarize_rows
 from postbayes.divergences import KL, Divergence
@@ -24,11 +23,12 @@ from postbayes.exact.refinement import automatic_mesh
 from postbayes.exact.result import GridResult
 from postbayes.exact.solved import SolvedMesh
 from postbayes.exact.surface import Surface
-from postbayes.inputs import check_count, check_result_size, copy_mappings, in_float64, seed_words
+from postbayes.inputs import check_count, check_result_size, copy_mappings, seed_words
 from postbayes.learning_rates.base import check_fixed_rates
 from postbayes.losses.base import LossLike
 from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model import modes, sites
+from postbayes.model.estimator import ModelEstimator
 from postbayes.model.freezing import frozen_losses, site_losses, site_rates
 from postbayes.model.predictive import constrain
 from postbayes.model.target import Target
@@ -38,7 +38,7 @@ SHARPENING = 1e4
 
 
 @dataclass(frozen=True, eq=False)
-class GridPosterior:
+class GridPosterior(ModelEstimator[GridResult]):
     r"""The exact posterior of a model with one or two parameters, for any loss.
 
     With the default divergence it computes the Gibbs posterior
@@ -68,7 +68,7 @@ class GridPosterior:
         How many draws the result holds.
     seed : int or JAX key
     progress : bool
-        Whether a stage that lasts over three seconds shows a progress bar.
+        Whether to show a line of progress while it works.
 
     Notes
     -----
@@ -121,48 +121,27 @@ class GridPosterior:
         object.__setattr__(self, "grid", read_grid(self.grid))
         copy_mappings(self, "loss", "learning_rate")
 
-    @in_float64
-    def fit(self, /, *args: Any, **kwargs: Any) -> GridResult:
-        """Fit the model to data.
-
-        Parameters
-        ----------
-        *args, **kwargs
-            The model's arguments, as for `GibbsPosterior.fit`.
-
-        Returns
-        -------
-        GridResult
-
-        Raises
-        ------
-        ValueError
-            For three or more parameters, and for whatever `GibbsPosterior.fit` refuses.
-        """
-        return self._fit(Target.of(self.model, args, kwargs))
-
     def _fit(self, target: Target) -> GridResult:
         _check_size(target)
         check_result_size("The draws", self.num_samples * target.layout.size, "Lower num_samples.")
         rng = np.random.default_rng(seed_words(self.seed))
-        with progress.shown(self.progress):
-            weight = kl_weight(self.divergence)
-            solver = None if weight else Solver(self.divergence)
-            surface = self._surface(target, weight or 1.0)
-            losses, rates = surface.losses, surface.rates
-            given = None if isinstance(self.grid, str) else given_mesh(surface, self.grid)
-            given = given and SolvedMesh.over(given, solver)
-            peaks = find_peaks(surface, rng)
-            if solver:  # Mass may gather where the loss is least, however far the prior is.
-                sharp = {name: SHARPENING * rate for name, rate in rates.items()}
-                peaks += find_peaks(replace(surface, rates=sharp), rng)[:2]
-            automatic = automatic_mesh(surface, peaks, solver)
-            mesh = given or automatic
-            points = mesh.draw(self.num_samples, rng)
-            rows = summarize_rows(target, losses, points)
-            flags = flag_outliers(target, losses, points, rows, rng)
-            starts = [peak.point for peak in peaks]
-            found = [] if solver else modes.search(target, losses, rates, starts)
+        weight = kl_weight(self.divergence)
+        solver = None if weight else Solver(self.divergence)
+        surface = self._surface(target, weight or 1.0)
+        losses, rates = surface.losses, surface.rates
+        given = None if isinstance(self.grid, str) else given_mesh(surface, self.grid)
+        given = given and SolvedMesh.over(given, solver)
+        peaks = find_peaks(surface, rng)
+        if solver:  # Mass may gather where the loss is least, however far the prior is.
+            sharp = {name: SHARPENING * rate for name, rate in rates.items()}
+            peaks += find_peaks(replace(surface, rates=sharp), rng)[:2]
+        automatic = automatic_mesh(surface, peaks, solver)
+        mesh = given or automatic
+        points = mesh.draw(self.num_samples, rng)
+        rows = summarize_rows(target, losses, points)
+        flags = flag_outliers(target, losses, points, rows, rng)
+        starts = [peak.point for peak in peaks]
+        found = [] if solver else modes.search(target, losses, rates, starts)
         warn_all(
             checks.doubts_about_given(given, automatic)
             if given

@@ -7,6 +7,7 @@ axis is a row of Simpson panels, of three nodes each.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from postbayes.exact.mesh import Mesh, lattice, simpson_weights
 from postbayes.exact.peaks import Peak
 from postbayes.exact.ratios import Solver
 from postbayes.exact.solved import SolvedMesh
-from postbayes.exact.surface import Surface
+from postbayes.exact.surface import Heights, Surface
 
 TOLERANCE = {1: 1e-8, 2: 2e-5}
 """By dimension, the mass that a straight line across one panel may misplace."""
@@ -70,19 +71,22 @@ def _first_mesh(surface: Surface, peaks: Sequence[Peak], slope: float) -> Mesh:
         1 / np.linalg.norm(np.linalg.inv(frames), axis=1),
     )
     axes = tuple(map(_first_axis, centers.T, widths.T, steps.T))
-
-    def to_points(nodes: np.ndarray) -> np.ndarray:
-        return nodes @ shear.T
-
-    heights = surface.at(to_points(lattice(axes)))
+    to_points, evaluate = partial(_sheared, shear), partial(_heights_at, surface, shear)
+    heights = evaluate(lattice(axes))
     if not np.isfinite(heights.log_density).any():
         raise ValueError(
             "The loss is infinite or NaN at every point tried, so there is no posterior. Check "
             "that the prior allows parameters under which every row is possible."
         )
-    return Mesh(
-        axes, heights, lambda nodes: surface.at(to_points(nodes)), to_points, simpson_weights
-    )
+    return Mesh(axes, heights, evaluate, to_points, simpson_weights)
+
+
+def _sheared(shear: np.ndarray, nodes: np.ndarray) -> np.ndarray:
+    return nodes @ shear.T
+
+
+def _heights_at(surface: Surface, shear: np.ndarray, nodes: np.ndarray) -> Heights:
+    return surface.at(_sheared(shear, nodes))
 
 
 def _first_axis(centers: np.ndarray, widths: np.ndarray, steps: np.ndarray) -> np.ndarray:

@@ -63,12 +63,6 @@ class GridResult(Posterior):
     _surface: Surface
     _mesh: Mesh
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        grids = self.grid.values() if isinstance(self.grid, dict) else [self.grid]
-        for array in (*grids, self.density, self.mass):
-            array.flags.writeable = False
-
     @in_float64
     def log_density(self, /, *values: Any) -> np.ndarray:
         """The normalised log density anywhere, computed afresh and not interpolated.
@@ -83,6 +77,7 @@ class GridResult(Posterior):
         numpy.ndarray
             It is -inf outside the support, and outside a `grid` that you gave.
         """
+        self._checked_source()
         labels = self._surface.labels
         if len(values) != len(labels):
             raise ValueError(f"Pass one array for each of {labels}; got {len(values)}.")
@@ -126,7 +121,7 @@ class GridResult(Posterior):
         -------
         Dual
         """
-        return dual_of(self._mesh, self._source.method.divergence)
+        return dual_of(self._mesh, self._checked_source().method.divergence)
 
     @cached_property
     def _points(self) -> np.ndarray:
@@ -147,7 +142,9 @@ class GridResult(Posterior):
         if name in self._surface.labels:
             columns = self._mesh.heights.params[..., [self._surface.labels.index(name)]]
         else:
-            program = self._source.target.program(lambda at: jnp.ravel(at.trace[name]["value"]))
+            program = self._checked_source().target.program(
+                lambda at: jnp.ravel(at.trace[name]["value"])
+            )
             columns = map_points(program, self._points).astype(float)
         marginals = [Marginal(self._mesh, values) for values in np.moveaxis(columns, -1, 0)]
         mean, sd = np.transpose([marginal.moments() for marginal in marginals])

@@ -16,8 +16,9 @@ from postbayes.devices import in_parallel
 from postbayes.model import latents
 from postbayes.model.bound import Evaluation, Run
 from postbayes.model.handler import tempered
+from postbayes.model.names import element_labels
 from postbayes.model.target import Losses, Rates, Target
-from postbayes.posterior import element_labels
+from postbayes.results import PickledByFields
 
 CHUNK = 256
 """Points go to the compiled code in chunks of one size, so that every grid reuses it."""
@@ -44,7 +45,7 @@ class Heights(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Surface:
+class Surface(PickledByFields):
     """log π − Σ λ·L. Points have their coordinates along the last axis."""
 
     target: Target

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
 
 import jax
@@ -33,6 +33,7 @@ from postbayes.losses.kernel_scores import PairwiseScore
 from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model import sites
 from postbayes.model.batches import Batches, read_row_args
+from postbayes.model.estimator import ModelEstimator
 from postbayes.model.freezing import frozen_losses, site_losses, site_rates
 from postbayes.model.predictive import constrain, unconstrain
 from postbayes.model.target import Target
@@ -51,7 +52,7 @@ MAX_STEPS, MIN_SNAPSHOTS = 2**31 - 1, 32
 
 
 @dataclass(frozen=True, eq=False)
-class ParticleMethod:
+class ParticleMethod(ModelEstimator[ParticlePosterior]):
     model: Callable[..., Any]
     _: KW_ONLY
     loss: LossLike | Mapping[str, LossLike] = NegLogLikelihood()  # noqa: RUF009 (immutable)
@@ -95,7 +96,7 @@ class ParticleMethod:
     ) -> ParticlePosterior:
         rng = np.random.default_rng(seed_words(self.seed))
         # The checks report any overflow.
-        with progress.shown(self.progress), np.errstate(all="ignore"), threads_for(0):
+        with np.errstate(all="ignore"), threads_for(0):
             field = self._field(target, divergence, mixed, rng)
             count = self._count(field)
             is_literal = self.step_size != "auto" and self.start == "auto"
@@ -133,7 +134,7 @@ class ParticleMethod:
             num_steps=run.clock,
             converged=not doubts,
             discrepancy=excess,
-            _field=start.field,
+            _field=replace(start.field, mesh=None),
             _source=Source(self, target, field.losses, {}, points, diverging, seed),
         )
 

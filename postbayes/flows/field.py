@@ -21,6 +21,7 @@ from postbayes.model.batches import Batches, step_inputs
 from postbayes.model.bound import evaluate
 from postbayes.model.handler import tempered
 from postbayes.model.target import Losses, Rates, Target
+from postbayes.results import PickledByFields
 
 ARRAYS_PER_STEP, FEW_BATCHES = 4, 32
 BLOCK_VALUES = 2**19
@@ -39,7 +40,7 @@ class Forces(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Field:
+class Field(PickledByFields):
     """`heat` is the weight of KL. The sites in `mixed` score the particles' mixture.
 
     At `anchor`, a mode for all the rows, a batch's gradient is pure noise. Taking that off

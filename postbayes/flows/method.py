@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from postbayes.divergences import KL, Divergence
 from postbayes.flows.engine import ParticleMethod
 from postbayes.flows.penalty import split_divergence
 from postbayes.flows.result import ParticlePosterior
-from postbayes.inputs import in_float64
 from postbayes.model.target import Target
 
 
@@ -61,7 +59,7 @@ class ParticleFlow(ParticleMethod):
         automatic `num_steps` may give a few fewer.
     seed : int or JAX key
     progress : bool
-        Whether a stage that lasts over three seconds shows a progress bar.
+        Whether to show a line of progress while it works.
 
     Examples
     --------
@@ -84,21 +82,6 @@ class ParticleFlow(ParticleMethod):
     def __post_init__(self) -> None:
         super().__post_init__()
         split_divergence(self.divergence)
-
-    @in_float64
-    def fit(self, /, *args: Any, **kwargs: Any) -> ParticlePosterior:
-        """Fit the model to data, which are passed on as in `GibbsPosterior.fit`.
-
-        Returns
-        -------
-        ParticlePosterior
-
-        Raises
-        ------
-        ValueError
-            If the flow blows up, and for whatever `GibbsPosterior.fit` refuses.
-        """
-        return self._fit(Target.of(self.model, args, kwargs))
 
     def _fit(self, target: Target) -> ParticlePosterior:
         return self._flow(target, self.divergence)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from postbayes.divergences import KL
 from postbayes.flows.engine import ParticleMethod
 from postbayes.flows.mixture import check_score
 from postbayes.flows.result import ParticlePosterior
-from postbayes.inputs import in_float64
 from postbayes.model.freezing import site_losses
 from postbayes.model.target import Target
 
@@ -60,16 +58,6 @@ class PredictivelyOrientedPosterior(ParticleMethod):
     >>> round(pb.PredictivelyOrientedPosterior(model).fit(y).samples["mean"].var())
     3
     """
-
-    @in_float64
-    def fit(self, /, *args: Any, **kwargs: Any) -> ParticlePosterior:
-        """Fit the model to data, which are passed on as in `GibbsPosterior.fit`.
-
-        Returns
-        -------
-        ParticlePosterior
-        """
-        return self._fit(Target.of(self.model, args, kwargs))
 
     def _fit(self, target: Target) -> ParticlePosterior:
         observed = tuple(name for name, site in target.layout.data.items() if not site.is_term)

@@ -9,7 +9,6 @@ import numpy as np
 
 from postbayes.deferred import DeferredPosterior
 from postbayes.flows.field import Field
-from postbayes.results import read_only
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -57,10 +56,6 @@ class ParticlePosterior(DeferredPosterior):
     converged: bool
     discrepancy: float | None
     _field: Field
-
-    def __post_init__(self) -> None:
-        read_only((self.particles, self.trajectory, self.trajectory_steps))
-        super().__post_init__()
 
     def _judge_rows(self) -> None:
         if self._field.mixed:  # A row that one particle finds improbable may suit another.

@@ -19,10 +19,10 @@ from postbayes.inputs import (
     check_positive,
     check_result_size,
     draw_keys,
-    in_float64,
     seed_words,
 )
 from postbayes.model import sites
+from postbayes.model.estimator import ModelEstimator
 from postbayes.model.predictive import constrain, prior_sampler
 from postbayes.model.target import Target
 from postbayes.posterior import Posterior, Source
@@ -105,7 +105,7 @@ class Proposal(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GeneralizedABC:
+class GeneralizedABC(ModelEstimator[Posterior]):
     r"""Approximate Bayesian computation with a soft, robust acceptance (Schmon et al., 2020).
 
     It needs only draws from the model, and no density or gradient. So it serves any `Simulator`,
@@ -138,7 +138,7 @@ class GeneralizedABC:
         The most data sets to simulate. The defaults use about 40,000.
     seed : int or JAX key
     progress : bool
-        Whether a stage that lasts over three seconds shows a progress bar.
+        Whether to show a line of progress while it works.
 
     Examples
     --------
@@ -177,24 +177,12 @@ class GeneralizedABC:
         check_count("max_simulations", self.max_simulations, 1000)
         seed_words(self.seed)
 
-    @in_float64
-    def fit(self, /, *args: Any, **kwargs: Any) -> Posterior:
-        """Fit the model to data, which are passed on as in `GibbsPosterior.fit`.
-
-        Returns
-        -------
-        Posterior
-            Its `loss`, `weights`, `outliers` and `modes` are None.
-        """
-        return self._fit(Target.of(self.model, args, kwargs))
-
     def _fit(self, target: Target) -> Posterior:
         _check_model(target)
         most = max(self.num_samples, self.max_simulations) * target.layout.size
         check_result_size("The simulations", most, "Lower max_simulations or num_samples.")
         rng = np.random.default_rng(seed_words(self.seed))
-        with progress.shown(self.progress):
-            pool, rate = self._simulate(target, Distances.of(target, self.discrepancy, rng), rng)
+        pool, rate = self._simulate(target, Distances.of(target, self.discrepancy, rng), rng)
         if (effective := pool.effective(rate)) < self.num_samples / 2:
             warn(
                 "few-effective-draws",

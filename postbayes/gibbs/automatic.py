@@ -83,7 +83,16 @@ def sample(
     outliers = {n: positions((own < 0.5) & present[n]) for n, own in findings.weights.items()}
     seed = int(rng.integers(2**63))
     source = Source(
-        method, target, losses, rates, points, draws.diverging, seed, findings, shown.factors
+        method,
+        target,
+        losses,
+        rates,
+        points,
+        draws.diverging,
+        seed,
+        findings,
+        shown.factors,
+        draws.energies,
     )
     return Posterior(
         samples=constrain(target, shown.points),

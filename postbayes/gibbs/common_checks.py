@@ -45,7 +45,7 @@ def name_rows(target: Target, rows: Any, name: str | None = None) -> str:
     name = name or next(n for n, site in target.layout.data.items() if not site.is_term)
     if len(rows) == 0:
         return "no rows"
-    return f"row{'s' * (len(rows) > 1)} {listed_rows(target, name, rows)}"
+    return f"row{'s' * (len(rows) > 1)} {listed_rows(target.labels(name), rows)}"
 
 
 def about_prior(target: Target, mode: Minimum, aggravation: str) -> Iterator[PostBayesWarning]:

@@ -9,22 +9,24 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from postbayes import progress, whitening
+from postbayes import whitening
 from postbayes.gibbs import automatic, cluster_labels, explicit
 from postbayes.gibbs.screening.table import Table
-from postbayes.inputs import check_count, check_result_size, copy_mappings, in_float64, seed_words
+from postbayes.inputs import check_count, check_result_size, copy_mappings, seed_words
 from postbayes.learning_rates.base import Rule
 from postbayes.losses.base import LossLike
 from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model import sites
+from postbayes.model.estimator import ModelEstimator
 from postbayes.model.handler import SplitEvents
 from postbayes.model.target import Target
 from postbayes.posterior import Findings, Posterior
+from postbayes.results import fitting
 from postbayes.samplers.base import Sampler, Start
 
 
 @dataclass(frozen=True)
-class GibbsPosterior:
+class GibbsPosterior(ModelEstimator[Posterior]):
     r"""A posterior for a NumPyro model that outliers cannot drag away, with nothing to tune.
 
     It samples the Gibbs posterior of Bissiri, Holmes and Walker (2016),
@@ -65,7 +67,7 @@ class GibbsPosterior:
     num_chains : int
     seed : int or JAX key
     progress : bool
-        Whether a stage that lasts over three seconds shows a progress bar.
+        Whether to show a line of progress while it works.
 
     Notes
     -----
@@ -149,30 +151,11 @@ class GibbsPosterior:
     def _is_bayes(self) -> bool:
         return isinstance(self.loss, NegLogLikelihood) and self.learning_rate == 1
 
-    @in_float64
-    def fit(self, /, *args: Any, **kwargs: Any) -> Posterior:
-        """Fit the model to data.
-
-        Parameters
-        ----------
-        *args, **kwargs
-            The model's arguments: lists, NumPy or JAX arrays, or pandas objects. NaN in an
-            observation marks it as missing. A subsampling plate takes all its rows.
-
-        Returns
-        -------
-        Posterior
-
-        Raises
-        ------
-        ValueError
-            For inf, NaN in a covariate, empty data, an observation outside its support, shapes
-            that would broadcast, or a model with no data term.
-        """
+    def _target(self, args: tuple, kwargs: Mapping[str, Any]) -> Target:
         model = SplitEvents(self.model) if self._screens else self.model
         # Bayes' rule needs only the joint density. Any other loss or rate acts on the rows.
         is_plain = self._is_bayes or (self._screens and self.learning_rate in ("auto", 1))
-        return self._fit(Target.of(model, args, kwargs, needs_rows=not is_plain))
+        return Target.of(model, args, kwargs, needs_rows=not is_plain)
 
     def _fit(self, target: Target) -> Posterior:
         num_values = self.num_chains * self.num_samples * target.layout.size
@@ -181,18 +164,17 @@ class GibbsPosterior:
         if self.clusters is not None:
             cluster_labels.cluster_codes(self.clusters, Table.of_all(target))  # To refuse at once.
         rng, data = np.random.default_rng(seed_words(self.seed)), target.layout.data.values()
-        with progress.shown(self.progress):
-            if not data:
-                return automatic.sample(self, target, Findings({}, {}, {}), None, rng)
-            if not self._screens:
-                return explicit.fit(self, self.loss, target, rng)
-            if all(site.is_term for site in data):
-                return explicit.fit(self, NegLogLikelihood(), target, rng)
-            return automatic.fit(self, target, rng)
+        if not data:
+            return automatic.sample(self, target, Findings({}, {}, {}), None, rng)
+        if not self._screens:
+            return explicit.fit(self, self.loss, target, rng)
+        if all(site.is_term for site in data):
+            return explicit.fit(self, NegLogLikelihood(), target, rng)
+        return automatic.fit(self, target, rng)
 
+    @fitting
     def _refit(self, target: Target, findings: Findings, points: np.ndarray) -> Posterior:
         """With other weights than those that the screening chose, from where these draws are."""
         start = Start(points[-1], whitening.diagonal(points.std(0)))
-        with progress.shown(self.progress):
-            rng = np.random.default_rng(seed_words(self.seed))
-            return automatic.sample(self, target, findings, start, rng)
+        rng = np.random.default_rng(seed_words(self.seed))
+        return automatic.sample(self, target, findings, start, rng)

@@ -4,21 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import numpy as np
 
-from postbayes import progress
 from postbayes.alerts import PostBayesWarning, warn_all
+from postbayes.diagnostics.refitting import as_columns
+from postbayes.diagnostics.rows import positions
 from postbayes.gibbs.optimistic_radius import at_auto_radius
 from postbayes.gibbs.optimistic_steps import MAX_ROUNDS, TOLERANCE, Alternation, State
-from postbayes.inputs import check_count, check_positive, copy_mappings, in_float64, seed_words
+from postbayes.inputs import check_count, check_positive, copy_mappings, seed_words
 from postbayes.model import sites
+from postbayes.model.estimator import ModelEstimator
 from postbayes.model.modes import MAX_PARAMETERS, NUM_STARTS
+from postbayes.model.names import Names
 from postbayes.model.predictive import constrain
 from postbayes.model.target import Target
-from postbayes.results import read_only
+from postbayes.plot.posterior import plot_posterior
+from postbayes.posterior import MAX_REPR_ROWS, labeled_weights
+from postbayes.results import Result
+from postbayes.tables import Labels
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
 
 MAX_RESTARTS = 10_000
 
@@ -27,7 +37,7 @@ LARGE_RADIUS = 0.15
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class OptimisticFit:
+class OptimisticFit(Result):
     """A point estimate, and the reweighted data that it fits. `OptimisticLikelihood` makes one.
 
     `weights` and `radius` are dicts by site if several sites are observed.
@@ -60,21 +70,54 @@ class OptimisticFit:
     weights: Any
     radius: Any
     divergence: float
+    _labels: dict[str, Labels]
+    _is_present: dict[str, np.ndarray]
+    _names: Names
 
-    def __post_init__(self) -> None:
-        read_only((self.params, self.weights))
+    @property
+    def outliers(self) -> Any:
+        """The 0-based positions of the rows that count less than half a time."""
+        return _by_site(self._outliers)
 
-    def __repr__(self) -> str:
+    @property
+    def outlier_labels(self) -> Any:
+        """The `outliers` as a pandas index of the data's own row labels."""
+        return _by_site({name: self._labels[name].at(own) for name, own in self._outliers.items()})
+
+    def summary(self) -> pd.DataFrame:
+        """A line for each number in `params`, with its estimate. There are no intervals."""
+        import pandas as pd
+
+        labels, values = as_columns({n: own[None] for n, own in self.params.items()}, self._names)
+        return pd.DataFrame({"estimate": values[0]}, labels)
+
+    def plot(self) -> Figure:
+        """Draw each row's weight, with the outliers marked."""
+        return plot_posterior({}, self._weights, self._outliers, self._is_present, {})
+
+    @property
+    def _weights(self) -> dict[str, np.ndarray]:
+        weights = (
+            self.weights
+            if isinstance(self.weights, dict)
+            else dict.fromkeys(self._labels, self.weights)
+        )
+        return {name: np.asarray(own) for name, own in weights.items()}
+
+    @property
+    def _outliers(self) -> dict[str, np.ndarray]:
+        return {n: positions((own < 0.5) & self._is_present[n]) for n, own in self._weights.items()}
+
+    def _overview(self) -> tuple[pd.DataFrame, list[str]]:
         radius = jax.tree.map(lambda value: float(f"{value:.3g}"), self.radius)
-        lines = [
-            f"{name}: {np.array2string(np.asarray(value), precision=4, threshold=12)}"
-            for name, value in self.params.items()
-        ]
-        return "\n".join([f"Optimistic fit at radius {radius}", *lines])
+        table, notes = self.summary(), [f"Optimistic fit at radius {radius}"]
+        if len(table) > MAX_REPR_ROWS:
+            notes.append(f"The first {MAX_REPR_ROWS} of {len(table)} numbers; see .summary()")
+        return table.head(MAX_REPR_ROWS), notes
 
 
 @dataclass(frozen=True)
-class OptimisticLikelihood:
+class OptimisticLikelihood(ModelEstimator[OptimisticFit]):
     r"""The optimistically weighted likelihood (Dewaskar, Tosh, Knoblauch and Dunson, 2025).
 
     It may move a share ε of the data's weight between the rows, and does so in the way that
@@ -100,7 +143,7 @@ class OptimisticLikelihood:
         sets of rows serve as starts. At most 10,000.
     seed : int or JAX key
     progress : bool
-        Whether a fit that lasts over three seconds shows a progress bar.
+        Whether to show a line of progress while it works.
 
     Notes
     -----
@@ -146,40 +189,27 @@ class OptimisticLikelihood:
         check_count("num_restarts", self.num_restarts, 0, MAX_RESTARTS)
         seed_words(self.seed)
 
-    @in_float64
-    def fit(self, /, *args: Any, **kwargs: Any) -> OptimisticFit:
-        """Fit the model to data.
-
-        Parameters
-        ----------
-        *args, **kwargs
-            The model's arguments, as for `GibbsPosterior.fit`.
-
-        Returns
-        -------
-        OptimisticFit
-        """
-        return self._fit(Target.of(self.model, args, kwargs))
-
     def _fit(self, target: Target) -> OptimisticFit:
         _check_target(target, self.radius)
         alternation, rng = Alternation(target), np.random.default_rng(seed_words(self.seed))
-        with progress.shown(self.progress):
-            starts = alternation.starts(self.num_restarts, rng)
-            if isinstance(self.radius, str):
-                rough = at_auto_radius(alternation, starts, rng)
-                state = alternation.run(rough.point, rough.radii, TOLERANCE)
-            else:
-                state = alternation.best(starts, _radii(target, self.radius), TOLERANCE)
+        starts = alternation.starts(self.num_restarts, rng)
+        if isinstance(self.radius, str):
+            rough = at_auto_radius(alternation, starts, rng)
+            state = alternation.run(rough.point, rough.radii, TOLERANCE)
+        else:
+            state = alternation.best(starts, _radii(target, self.radius), TOLERANCE)
         if not np.isfinite(state.objective):
             raise ValueError("No start led to a finite fit. Check the model's priors and scales.")
         warn_all(_doubts(alternation, state, is_auto=isinstance(self.radius, str)))
         values = constrain(target, state.point[None])
         return OptimisticFit(
             params={name: value[0] for name, value in values.items()},
-            weights=_by_site({n: _labeled(target, n, w) for n, w in state.weights.items()}),
+            weights=_by_site({n: labeled_weights(target, n, w) for n, w in state.weights.items()}),
             radius=_by_site(state.radii),
             divergence=state.divergence / float(sum(w.sum() for w in target.weights.values())),
+            _labels={name: target.labels(name) for name in state.weights},
+            _is_present={name: target.weights[name] > 0 for name in state.weights},
+            _names=target.names,
         )
 
 
@@ -247,17 +277,3 @@ def _doubts(alternation: Alternation, state: State, is_auto: bool) -> list[PostB
 
 def _by_site(values: Mapping[str, Any]) -> Any:
     return dict(values) if len(values) > 1 else next(iter(values.values()))
-
-
-def _labeled(target: Target, name: str, weights: np.ndarray) -> Any:
-    """The weights, with the index and columns of the observations if they came from pandas."""
-    arguments, observed = target.bound.arguments, target.start.sites[name].value
-    index = arguments.index_for(observed)
-    if index is None or weights.ndim not in (1, 2):
-        return weights
-    import pandas as pd
-
-    if weights.ndim == 1:
-        return pd.Series(weights, index, name="weight")
-    table = arguments.tables.get(arguments.label_of(observed) or "")
-    return pd.DataFrame(weights, index, None if table is None else table.columns)

@@ -26,6 +26,7 @@ def as_posterior(attempt: Attempt, method: Any, loss: Any, seed: int) -> Posteri
         learning_rate = dict(plan.rates) if len(plan.rates) > 1 else next(iter(plan.rates.values()))
     weights, outliers = describe_rows(target, plan.losses, attempt.rows, attempt.flags)
     source = Source(method, target, plan.losses, plan.rates, merged, attempt.draws.diverging, seed)
+    source = source._replace(energies=attempt.draws.energies)
     if method.clusters is not None:
         merged, factors = _for_clusters(attempt, method.clusters)
         source = source._replace(widened=factors)

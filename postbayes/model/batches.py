@@ -17,7 +17,7 @@ import numpy as np
 from postbayes.inputs import check_count
 from postbayes.losses.log_gamma import LogGammaDivergence
 from postbayes.model.bound import BoundModel, read_layout
-from postbayes.model.inspection import inspect, reporter
+from postbayes.model.inspection import reporter
 from postbayes.model.target import Losses, Rates, Target
 
 PILOT_ROWS = 5000
@@ -101,10 +101,9 @@ def pilot(
         return target, losses, rates
     rows = batches.order[:PILOT_ROWS]
     bound = _with_rows(target.bound, batches.labels, rows)
-    program = reporter(bound, layout := read_layout(bound))
     _, losses = batches._map(lambda array: np.asarray(array)[rows], batches.count, {}, losses)
     scaled = {name: rates[name] * batches.count / PILOT_ROWS for name in batches.sites}
-    return Target(bound, layout, program, inspect(bound, layout, program)), losses, rates | scaled
+    return Target.inspected(bound, read_layout(bound), target.names), losses, rates | scaled
 
 
 def step_inputs(
@@ -130,7 +129,7 @@ def _labels(target: Target, row_args: Sequence[str]) -> tuple[str, ...]:
             "`batch_size` needs `row_args`, the names of the model's arguments that have a line "
             f"for each row. Got {list(row_args)}, and the arrays passed are {shapes}."
         )
-    if target.bound.form != "traced":
+    if target.bound.form[:2] != ("traced", "arrays"):
         raise ValueError(
             "A minibatch is sliced inside compiled code, so the model cannot read it with NumPy "
             "or pandas. Pass each column as an argument, and compute with jax.numpy."

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,16 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 from numpyro.distributions import MaskedDistribution
+from numpyro.primitives import Messenger
 
-from postbayes.alerts import warn
-from postbayes.arguments import FORMS, Arguments, Form
+from postbayes import jaxprs
+from postbayes.arguments import Arguments, Form
+from postbayes.closures import with_views
 from postbayes.compilation import Program
 from postbayes.distributions.scores import BERNOULLI, CATEGORICAL
 from postbayes.losses.rows import Rows, multiply
 from postbayes.losses.stand_ins import Lack, lack_of
-from postbayes.model import enumeration, latents, sites
+from postbayes.model import enumeration, latents, precision, sites
 from postbayes.model.handler import check_not_generalized
 from postbayes.model.sites import Message
+from postbayes.results import PickledByFields
 
 Trace = dict[str, Message]
 Run = Callable[..., Trace]
@@ -38,40 +42,18 @@ NO_DATA = (
 
 
 @dataclass(frozen=True)
-class BoundModel:
-    """A model, and its arguments in the form that it can use."""
+class BoundModel(PickledByFields):
+    """A model, its arguments in the form that it can use, and its `numpyro.param` values."""
 
     model: Callable[..., Any]
     arguments: Arguments
     form: Form
-
-    @classmethod
-    def first_that_runs(
-        cls,
-        model: Callable[..., Any],
-        arguments: Arguments,
-        attempt: Callable[[BoundModel], Any],
-    ) -> tuple[BoundModel, Any]:
-        """Find the best of the arguments' forms under which `attempt` succeeds."""
-        errors: list[Exception] = []
-        for form in FORMS:
-            bound = cls(model, arguments, form)
-            try:
-                return bound, attempt(bound)
-            except (TypeError, ValueError, LookupError, AttributeError) as error:
-                errors.append(error)
-        # Report the model's own mistake, not a complaint about a form that it cannot use.
-        about_tracing = jax.errors.JAXTypeError | jax.errors.JAXIndexError
-        real = [error for error in errors if not isinstance(error, about_tracing)]
-        failure = errors[-1] if arguments.tables or not real else real[0]
-        if listing := arguments.describe():
-            failure.add_note(f"The model was given {listing}.")
-        raise failure
+    params: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
     def data(self) -> dict[str, jax.Array]:
         """The arrays that a program takes as arguments."""
-        return jax.device_put(self.arguments.arrays) if self.form == "traced" else {}
+        return jax.device_put(self.arguments.arrays) if self.form.arrays == "traced" else {}
 
     def program(self, function: Callable[..., Any], *examples: Any) -> Program:
         """Trace `function(run, *examples)`, where `run` is a `Run` of this model."""
@@ -84,10 +66,16 @@ class BoundModel:
     def runner(self, data: Mapping[str, Any]) -> Run:
         """The `Run` of this model on arrays that stand for `data`."""
 
+        function, is_single = with_views(self.model), self.form.is_single
+
         def model() -> None:
-            self.arguments.call(self.model, self.form, data)
+            with _Defaults(self.params), precision.Single() if is_single else nullcontext():
+                self.arguments.call(
+                    function, self.form, precision.narrowed(data) if is_single else data
+                )
 
         def run(supply: Callable[[Message], Any], key: jax.Array | None = None) -> Trace:
+            supply = precision.in_scans_too(supply) if is_single else supply
             if key is not None:
                 return _trace(handlers.seed(model, key), supply)
             discrete: dict[str, None] = {}
@@ -109,6 +97,35 @@ class BoundModel:
             )
 
         return run
+
+
+class _Defaults(Messenger):
+    """Give the model its params and, as NumPyro's samplers do, a key if it asks for one."""
+
+    def __init__(self, params: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.params = params
+
+    def process_message(self, site: Message) -> None:
+        if site["type"] == "param" and site["name"] in self.params and site["value"] is None:
+            # A new tree, since NumPyro's random modules edit theirs.
+            site["value"] = jax.tree.map(
+                lambda leaf: jnp.asarray(leaf.view()), self.params[site["name"]]
+            )
+
+    def postprocess_message(self, site: Message) -> None:
+        if site["type"] == "prng_key" and site["value"] is None:
+            site["value"] = jax.random.key(0)
+
+
+def site_numbers(trace: Trace) -> list[Any]:
+    """Every array in the sites' values and distributions."""
+    parts = [
+        (site["value"], site["fn"] if site["type"] == "sample" else None)
+        for site in trace.values()
+        if site["type"] in ("sample", "deterministic")
+    ]
+    return [leaf for leaf in jax.tree.leaves(parts) if isinstance(leaf, jax.Array)]
 
 
 def _trace(model: Callable[[], Any], supply: Callable[[Message], Any]) -> Trace:
@@ -142,12 +159,17 @@ class DataSite(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """A model's sites, in its own order. Latent shapes are unconstrained."""
+    """A model's sites, in its own order. Latent shapes are unconstrained.
+
+    `operations` names those that the sites depend on.
+    """
 
     latents: dict[str, tuple[int, ...]]
     data: dict[str, DataSite]
     derived: dict[str, tuple[int, ...]]
     factors: dict[str, tuple[int, ...]]
+    has_params: bool = False
+    operations: frozenset[str] = frozenset()
 
     @property
     def size(self) -> int:
@@ -169,9 +191,9 @@ class Layout(NamedTuple):
 def read_layout(bound: BoundModel) -> Layout:
     """Trace the model once, to find its sites and refuse those that cannot be fitted."""
     layout = Layout({}, {}, {}, {})
-    frozen: list[str] = []
+    params: list[str] = []
 
-    def record(run: Run) -> None:
+    def record(run: Run) -> list[Any]:
         free: set[str] = set()
 
         def supply(site: Message) -> jax.Array:
@@ -179,31 +201,29 @@ def read_layout(bound: BoundModel) -> Layout:
             transform = latents.to_support(site)
             return transform(jnp.zeros(transform.inverse_shape(latents.site_shape(site))))
 
-        for name, site in run(supply).items():
+        for name, site in (trace := run(supply)).items():
             if name in free:
                 shape = latents.to_support(site).inverse_shape(jnp.shape(site["value"]))
                 layout.latents[name] = tuple(shape)
             elif site["type"] == "deterministic":
                 layout.derived[name] = np.shape(site["value"])
-            elif site["type"] == "param" and "$" not in name:  # "$" marks a network's template.
-                frozen.append(name)
+            elif site["type"] == "param":
+                params.append(name)
             elif sites.is_data(site):
                 layout.data[name] = _describe(site, bound.arguments)
             elif site["type"] == "sample" and site["is_observed"]:
                 layout.factors[name] = site["fn"].batch_shape
+        return site_numbers(trace)
 
-    bound.program(record)
+    program = bound.program(record)
+    # Some clashes of precision show only when the traced steps are applied again.
+    jax.eval_shape(lambda: program())
     if not (layout.data or layout.factors):
         raise ValueError(NO_DATA)
     if not layout.size:
         raise ValueError("The model has no latent site, so there is nothing to infer.")
-    if frozen:
-        warn(
-            "unfitted-params",
-            f"The numpyro.param sites {frozen} are not fitted, and keep their starting values. "
-            "Give them priors with numpyro.sample.",
-        )
-    return layout
+    operations = frozenset(jaxprs.operations(jaxprs.pruned(program.code.jaxpr)))
+    return layout._replace(has_params=bool(params), operations=operations)
 
 
 def _describe(site: Message, arguments: Arguments) -> DataSite:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from postbayes.alerts import warn
 from postbayes.arguments import Arguments
 from postbayes.compilation import Program
 from postbayes.distributions.intractable import unwrapped
+from postbayes.distributions.predictor import linear_predictor
 from postbayes.losses.rows import Rows, multiply
 from postbayes.losses.stand_ins import rough_log_density
 from postbayes.model import latents, sites
@@ -32,6 +34,7 @@ class SiteReport(NamedTuple):
     log_density: np.ndarray
     scale: np.ndarray
     """The mean scale of a location-scale family, and infinite for any other."""
+    predictor: np.ndarray | None
 
 
 class Report(NamedTuple):
@@ -41,6 +44,8 @@ class Report(NamedTuple):
     spread: np.ndarray
     log_prior: np.ndarray
     sites: dict[str, SiteReport]
+    checksums: np.ndarray
+    """A sum for each site, by which a change in the model shows."""
 
     @property
     def has_nan(self) -> bool:
@@ -68,9 +73,19 @@ def reporter(bound: BoundModel, layout: Layout) -> Program:
         point = latents.flatten(centers) + spread * offset
         at_point = evaluate(run, layout, point)
         reports = {name: _site_report(at_point.trace[name]) for name in layout.data}
-        return Report(point, spread, at_point.log_prior, reports)  # type: ignore[arg-type]
+        parts = [at_point.log_prior, *(at_point.trace[name]["value"] for name in layout.derived)]
+        parts += [part for own in reports.values() for part in (own.weights, own.log_density)]
+        checksums = jnp.stack([_checksum(part) for part in parts])
+        return Report(point, spread, at_point.log_prior, reports, checksums)  # type: ignore[arg-type]
 
     return bound.program(report, np.zeros(layout.size))
+
+
+def _checksum(values: jax.Array) -> jax.Array:
+    """A sum in which each place has a weight of its own, so that the order counts too."""
+    values = jnp.ravel(values).astype(float)
+    sizes = jnp.abs(values) + jnp.maximum(values, 0)
+    return jnp.where(jnp.isfinite(sizes), sizes, 0) @ jnp.linspace(1, 2, values.size)
 
 
 def _site_report(site: Message) -> SiteReport:
@@ -85,6 +100,7 @@ def _site_report(site: Message) -> SiteReport:
         jnp.broadcast_to(in_support, rows.shape),  # type: ignore[arg-type]
         rough_log_density(rows),  # type: ignore[arg-type]
         jnp.mean(law.scale if isinstance(law, LOCATION_SCALE) else jnp.inf),  # type: ignore[arg-type]
+        linear_predictor(law, rows.shape),  # type: ignore[arg-type]
     )
 
 
@@ -119,9 +135,11 @@ def inspect(bound: BoundModel, layout: Layout, program: Program) -> Report:
         if (outside := ~ever_inside[name] & (site.weights > 0)).any():
             position = first_position(outside)
             value = np.atleast_1d(site.value)[position]
+            index = arguments.index_for(site.value)
+            row = position if index is None or isinstance(position, tuple) else index[position]
             raise ValueError(
                 f"{_subject(name, site, arguments)} is outside the support of its distribution: "
-                f"row {position} is {value}."
+                f"row {row} is {value}."
             )
     if best.has_nan and arguments.not_finite():
         raise ValueError(gaps_in_covariates(list(arguments.not_finite())))
@@ -170,11 +188,12 @@ def _check_observations(name: str, site: SiteReport, arguments: Arguments) -> No
 
 def _is_observation(bound: BoundModel, layout: Layout, report: Report, label: str) -> bool:
     """Whether filling an argument's gaps brings rows back."""
-    if label not in bound.arguments.plain_arrays or bound.form == "pandas":
+    is_table = label in bound.arguments.pandas and bound.form.tables != "arrays"
+    if is_table or label not in bound.arguments.plain_arrays:
         gaps = [np.isnan(site.value) for site in report.sites.values()]
         own = np.isnan(bound.arguments.not_finite()[label])
         return any(own.any() and np.array_equal(own, site_gaps) for site_gaps in gaps)
-    filled = BoundModel(bound.model, bound.arguments.with_gaps_filled(label), bound.form)
+    filled = replace(bound, arguments=bound.arguments.with_gaps_filled(label))
     after = reporter(filled, layout).run(np.zeros(layout.size))
 
     def tally(sites: dict[str, SiteReport]) -> list[tuple]:

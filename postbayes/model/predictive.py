@@ -1,4 +1,4 @@
-"""From unconstrained draws to the model's own sites, and on to new data."""
+"""From unconstrained draws to the model's own sites, and their densities."""
 
 from __future__ import annotations
 
@@ -10,14 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from postbayes.arguments import Arguments
 from postbayes.compilation import Program
-from postbayes.inputs import as_key, check_result_size, draw_keys
-from postbayes.losses.rows import Rows
-from postbayes.model import latents, sites
-from postbayes.model.bound import BoundModel, Evaluation, Run
-from postbayes.model.indexing import check_indices
-from postbayes.model.inspection import gaps_in_covariates
+from postbayes.inputs import as_key, check_result_size
+from postbayes.model import latents
+from postbayes.model.bound import Evaluation, Run
 from postbayes.model.target import Target
 from postbayes.tables import read_array
 
@@ -87,57 +83,12 @@ def log_likelihoods(target: Target, points: np.ndarray) -> dict[str, np.ndarray]
     return {n: v if kept[n].all() else v[:, kept[n]] for n, v in program.map(points).items()}
 
 
-def predict(
-    target: Target, samples: Mapping[str, np.ndarray], arguments: Arguments, seed: Any
-) -> dict[str, np.ndarray]:
-    """Run the model at each draw, simulating every site that was not fitted."""
-    # Views, because JAX may hold float32 versions of these very arrays.
+def log_priors(target: Target, samples: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Each latent site's log prior density at each draw, in the site's own units."""
     draws = {name: samples[name].view() for name in target.layout.latents}
-    keys = draw_keys(np.random.default_rng(seed), len(next(iter(draws.values()))))
 
-    def trace(bound: BoundModel) -> Program:
-        return bound.program(_simulate, {name: draws[name][0] for name in draws}, keys[0])
+    def densities(run: Run, draw: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        trace = run(lambda site: latents.this_step(site, draw[site["name"]]))
+        return {name: trace[name]["fn"].log_prob(draw[name]) for name in draw}
 
-    bound, program = BoundModel.first_that_runs(target.bound.model, arguments, trace)
-    check_indices(bound)
-    size = sum(aval.size for aval in program.output_shapes.values())
-    check_result_size("The prediction", len(keys) * size, "Predict fewer rows at a time.")
-    predictions = program.map(draws, keys)
-    for name, values in predictions.items():
-        if np.isnan(values).any():
-            gaps = list(arguments.not_finite())
-            undefined = f"Site {name!r} is NaN in some draws: a parameter is out of its range."
-            raise ValueError(gaps_in_covariates(gaps) if gaps else undefined)
-    return predictions
-
-
-def _simulate(run: Run, draw: Mapping[str, jax.Array], key: jax.Array) -> dict[str, jax.Array]:
-    def supply(site: sites.Message) -> jax.Array | None:
-        if site["name"] not in draw:
-            return None
-        value = latents.this_step(site, draw[site["name"]])
-        if value.shape != latents.site_shape(site):
-            raise ValueError(_resized(site["name"], value.shape, latents.site_shape(site)))
-        return value
-
-    trace, simulated = run(supply, as_key(key)), {}
-    for number, (name, site) in enumerate(trace.items(), 1):
-        if name in draw:
-            if jnp.shape(site["value"]) != draw[name].shape:  # A scan of another length.
-                raise ValueError(_resized(name, draw[name].shape, jnp.shape(site["value"])))
-        elif sites.is_data(site) and not sites.is_loss_term(site):
-            rows = Rows.of(site["fn"], site["value"])
-            simulated[name] = rows.distribution.expand(rows.shape).sample(as_key(key + number))
-        elif site["type"] == "deterministic" or (
-            site["type"] == "sample" and not site["is_observed"]
-        ):
-            simulated[name] = jnp.asarray(site["value"])
-    return simulated
-
-
-def _resized(name: str, fitted: tuple[int, ...], wanted: tuple[int, ...]) -> str:
-    return (
-        f"Site {name!r} was fitted with shape {fitted}, and these arguments give it shape "
-        f"{wanted}. Keep the numbers of groups, covariates and latent time steps as they were "
-        "in the fit."
-    )
+    return target.bound.program(densities, {name: own[0] for name, own in draws.items()}).map(draws)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,16 +13,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from postbayes.alerts import withheld_warnings
-from postbayes.arguments import Arguments
-from postbayes.compilation import Program
+from postbayes.arguments import Arguments, Form
+from postbayes.compilation import CHANGED, Program
 from postbayes.inputs import as_key
 from postbayes.losses.base import Loss
 from postbayes.losses.density_power import DensityPowerLoss
 from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.losses.stand_ins import guide, rough_log_density
-from postbayes.model.bound import BoundModel, Evaluation, Layout, Run, evaluate, read_layout
+from postbayes.model.binding import bind, check_row_labels
+from postbayes.model.bound import BoundModel, Evaluation, Layout, Run, evaluate
 from postbayes.model.handler import tempered
 from postbayes.model.inspection import Report, inspect, reporter
+from postbayes.model.names import Names, coefficient_names
+from postbayes.results import PickledByFields
+from postbayes.tables import Labels
 
 Losses = dict[str, Loss]
 Rates = dict[str, float]
@@ -44,14 +48,18 @@ class Snapshot(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Target:
-    """What every method needs of a model. `start` reports on the middle of the prior."""
+class Target(PickledByFields):
+    """What every method needs of a model.
+
+    `start` reports on the middle of the prior. `checksums` record what the model computed when it
+    was read, and `names` holds those of the coefficients that multiply a table's columns.
+    """
 
     bound: BoundModel
     layout: Layout
-    reporter: Program
     start: Report
-    _traced: dict[Hashable, Program] = field(default_factory=dict)
+    checksums: np.ndarray
+    names: Names
 
     @classmethod
     def of(
@@ -63,19 +71,63 @@ class Target:
         needs_rows: bool = True,
     ) -> Target:
         """Read the arguments, and refuse a model or data that cannot be fitted."""
-        arguments = Arguments.read(model, args, kwargs)
-        bound, layout = BoundModel.first_that_runs(model, arguments, read_layout)
+        bound, layout = bind(model, Arguments.read(model, args, kwargs))
         if needs_rows:
             layout.require_rows()
+        return cls.inspected(bound, layout)
+
+    @classmethod
+    def inspected(cls, bound: BoundModel, layout: Layout, names: Names | None = None) -> Target:
+        """For a model that is bound already. `names` are looked for unless they are given."""
         program = reporter(bound, layout)
-        return cls(bound, layout, program, inspect(bound, layout, program))
+        start = inspect(bound, layout, program)
+        if names is None:
+            check_row_labels(bound.arguments, [site.value for site in start.sites.values()])
+            names = coefficient_names(bound.arguments, layout, program)
+        checksums = _checksums(program, layout)
+        if program.uses("pure_callback"):  # A NumPy simulator may not repeat itself.
+            checksums = np.where(checksums == _checksums(program, layout), checksums, np.nan)
+        target = cls(bound, layout, start, checksums, names)
+        vars(target)["reporter"] = program
+        return target
 
     def with_model(self, model: Callable[..., Any]) -> Target:
         """For the same data, and a model that has the same sites."""
-        bound = replace(self.bound, model=model)
-        program = reporter(bound, self.layout)
+        return self._rebound(replace(self.bound, model=model))
+
+    def with_params(self, params: Mapping[str, Any]) -> Target:
+        return self._rebound(replace(self.bound, params=params))
+
+    def _rebound(self, bound: BoundModel) -> Target:
         with withheld_warnings():  # They are about the data, and this target gave them.
-            return Target(bound, self.layout, program, inspect(bound, self.layout, program))
+            return Target.inspected(bound, self.layout, self.names)
+
+    def check_unchanged(self) -> None:
+        """Refuse to go on if the model now computes something else, as when a global was edited."""
+        try:
+            with withheld_warnings():
+                now = _checksums(reporter(self.bound, self.layout), self.layout)
+        except Exception as error:
+            raise ValueError(CHANGED.format("The model")) from error
+        if not checksums_agree(self.checksums, now, self.bound.form):
+            raise ValueError(CHANGED.format("The model"))
+
+    @cached_property
+    def reporter(self) -> Program:
+        return reporter(self.bound, self.layout)
+
+    @cached_property
+    def _traced(self) -> dict[Hashable, Program]:
+        return {}
+
+    @property
+    def observed(self) -> list[str]:
+        """The data sites that are not loss terms."""
+        return [name for name, site in self.layout.data.items() if not site.is_term]
+
+    def labels(self, name: str) -> Labels:
+        """Those of a site's rows."""
+        return self.bound.arguments.labels_for(self.start.sites[name].value)
 
     @cached_property
     def weights(self) -> dict[str, np.ndarray]:
@@ -127,7 +179,7 @@ class Target:
         self, losses: Losses, rates: Rates, row_weights: Mapping[str, np.ndarray] | None = None
     ) -> Program:
         """Σ λ·L − log prior."""
-        program = self.program(_energy, losses, rates, row_weights=row_weights)
+        program = self.program(energy_at, losses, rates, row_weights=row_weights)
         # Reweighted energies come by the hundred, and each would hold its own copy of that work.
         if row_weights is None and any(loss._has_fixed_work for loss in losses.values()):
             return program.hoisted()
@@ -189,11 +241,23 @@ class Target:
         return False
 
 
+def checksums_agree(expected: np.ndarray, found: np.ndarray, form: Form) -> bool:
+    """Up to the rounding in which two machines may differ. An expected NaN agrees with anything."""
+    tolerance = (1e-5 if form.is_single else 1e-10) * expected
+    return expected.shape == found.shape and not (np.abs(expected - found) > tolerance).any()
+
+
+def _checksums(program: Program, layout: Layout) -> np.ndarray:
+    # Away from the prior's centre, where a coefficient of 0 would hide its covariate.
+    return program.run(0.1 * np.cos(np.arange(layout.size))).checksums
+
+
 def _as_float(leaf: Any) -> Any:
     return leaf.astype(float) if isinstance(leaf, jax.Array) else np.array(leaf, float)
 
 
-def _energy(at: Evaluation, losses: Losses, rates: Rates) -> jax.Array:
+def energy_at(at: Evaluation, losses: Losses, rates: Rates) -> jax.Array:
+    """Σ λ·L − log prior."""
     terms = (tempered(rates[name], losses[name]._total(rows)) for name, rows in at.rows.items())
     return sum(terms) - at.log_prior
 

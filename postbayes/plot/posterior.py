@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 MAX_COLUMNS = 3
 MAX_PANELS = 24
+MAX_NAMED = 10
+"""The names of more elements than this would overlap."""
 
 
 def plot_posterior(
@@ -25,10 +27,12 @@ def plot_posterior(
     kept: Mapping[str, np.ndarray],
     curves: Mapping[str, tuple[np.ndarray, np.ndarray]],
     spare_lines: int = 0,
+    names: Mapping[str, tuple[str, ...]] | None = None,
 ) -> Figure:
     """A panel for each site of `samples`, and a wide one for each site of `weights`.
 
-    A site with points and a density in `curves` shows that in place of a histogram.
+    A site with points and a density in `curves` shows that in place of a histogram. `names`
+    holds those of a site's elements.
     """
     from postbayes.plot.figure import new_figure
 
@@ -36,7 +40,7 @@ def plot_posterior(
         raise ValueError(
             f"A plot holds {MAX_PANELS} sites, not {len(samples)}: choose some with `names`."
         )
-    num_columns = min(len(samples), MAX_COLUMNS)
+    num_columns = max(1, min(len(samples), MAX_COLUMNS))
     num_lines = math.ceil(len(samples) / num_columns)
     height = num_lines + len(weights) + spare_lines
     figure = new_figure(2 * height + 0.2)
@@ -46,7 +50,7 @@ def plot_posterior(
         if draws[0].size == 1:
             _distribution(axes, name, draws.astype(float), curves.get(name))
         else:
-            _intervals(axes, name, draws.astype(float))
+            _intervals(axes, name, draws.astype(float), (names or {}).get(name, ()))
     for line, name in enumerate(weights, num_lines):
         flagged = np.zeros(kept[name].shape, bool)
         if name in outliers:
@@ -99,11 +103,15 @@ def _distribution(
     axes.set(yticks=[], ylabel="draws" if curve is None else "density")
 
 
-def _intervals(axes: Axes, name: str, draws: np.ndarray) -> None:
+def _intervals(axes: Axes, name: str, draws: np.ndarray, labels: tuple[str, ...]) -> None:
     low, median, high = np.quantile(draws.reshape(len(draws), -1), [0.025, 0.5, 0.975], axis=0)
     axes.vlines(np.arange(len(median)), low, high, color=COLORS["log_gamma"], linewidth=1.5)
     axes.plot(median, ".", color=COLORS["log_gamma"])
     axes.set_ylabel(name, parse_math=False)
+    if 0 < len(labels) <= MAX_NAMED:
+        axes.set_xticks(range(len(labels)), labels, rotation=45, ha="right", parse_math=False)
+        axes.set_xlim(-0.5, len(labels) - 0.5)
+        return
     axes.set_xlabel("element")
     axes.locator_params(axis="x", integer=True)
 
@@ -124,5 +132,5 @@ def _weights(
         )
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), handletextpad=0)
     axes.set_xlabel(f"row of {name}", parse_math=False)
-    axes.set(ylabel="weight", ylim=(-0.08, 1.08))
+    axes.set(ylabel="weight", ylim=(-0.08, 1.08 * max(1, weights.max())))
     axes.locator_params(axis="x", integer=True)

@@ -13,7 +13,8 @@ from postbayes import progress
 from postbayes.alerts import warn, withheld_warnings
 from postbayes.diagnostics.refitting import reweighted, with_options
 from postbayes.diagnostics.rows import thin
-from postbayes.inputs import check_count, check_positive, check_result_size, in_float64, seed_words
+from postbayes.inputs import check_count, check_positive, check_result_size, seed_words
+from postbayes.model.estimator import ModelEstimator
 from postbayes.model.predictive import constrain
 from postbayes.model.target import Target
 from postbayes.posterior import Posterior, Source
@@ -22,7 +23,7 @@ MANY_DOUBTED = 0.1
 
 
 @dataclass(frozen=True, eq=False)
-class BayesBag:
+class BayesBag(ModelEstimator[Posterior]):
     r"""The bagged posterior of Huggins and Miller (2024), around any method on a NumPyro model.
 
     It fits `method` to bootstrap data sets of M rows each, and pools the draws. If J is the loss's
@@ -86,17 +87,8 @@ class BayesBag:
         """The model of `method`."""
         return self.method.model
 
-    @in_float64
-    def fit(self, /, *args: Any, **kwargs: Any) -> Posterior:
-        """Fit the model to data, which are passed on as in `GibbsPosterior.fit`.
-
-        Returns
-        -------
-        Posterior
-            Its draws come bag by bag. Its `learning_rate`, `weights`, `outliers` and `modes` are
-            None, since each bag has its own.
-        """
-        return self._fit(Target.of(self.model, args, kwargs))
+    def _with_params(self, target: Target) -> Target:
+        return self.method._with_params(target)
 
     def _fit(self, target: Target) -> Posterior:
         rng, share = (
@@ -110,11 +102,13 @@ class BayesBag:
                 "BayesBag resamples rows, and no site has two. Observe one value a row."
             )
         draws, doubts = [], []
-        with progress.shown(self.progress), progress.bar("Fitting bags", self.num_bags) as bar:
+        with progress.bar("Fitting bags", self.num_bags) as bar:
             for _ in range(self.num_bags):
                 method = with_options(self.method, seed=int(rng.integers(2**31)), progress=False)
                 with withheld_warnings() as messages:
-                    fit = method._fit(reweighted(target, _bag(target, self.relative_size, rng)))
+                    fit = method._fit_again(
+                        reweighted(target, _bag(target, self.relative_size, rng))
+                    )
                 if not isinstance(fit, Posterior):
                     raise ValueError(f"{type(method).__name__} gives no draws to pool.")
                 draws.append(thin(fit._source.points, share))

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from postbayes import progress
 from postbayes.alerts import warn
 from postbayes.compilation import Program
 from postbayes.diagnostics.rows import flag_outliers, summarize_rows
@@ -20,7 +19,6 @@ from postbayes.inputs import (
     check_positive,
     check_result_size,
     copy_mappings,
-    in_float64,
     seed_words,
 )
 from postbayes.learning_rates.trace import centered_shares, row_shares
@@ -29,6 +27,7 @@ from postbayes.losses.kernel_scores import PairwiseScore
 from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.losses.simulation import MAX_SIMULATED_VALUES
 from postbayes.model import latents, modes, sites
+from postbayes.model.estimator import ModelEstimator
 from postbayes.model.freezing import frozen_losses, simulated_sites, site_losses
 from postbayes.model.newton import Minimum
 from postbayes.model.predictive import constrain
@@ -53,7 +52,7 @@ UNSEEN = 1e-9
 
 
 @dataclass(frozen=True)
-class PosteriorBootstrap:
+class PosteriorBootstrap(ModelEstimator[Posterior]):
     r"""The posterior bootstrap, which needs no learning rate, no likelihood and no MCMC.
 
     Each draw minimises the loss under fresh random weights on the rows (Lyddon et al., 2019):
@@ -81,7 +80,7 @@ class PosteriorBootstrap:
         log loss, 1 makes each draw a posterior mode. Use it if the loss alone has no minimum.
     seed : int or JAX key
     progress : bool
-        Whether a stage that lasts over three seconds shows a progress bar.
+        Whether to show a line of progress while it works.
 
     Notes
     -----
@@ -119,17 +118,6 @@ class PosteriorBootstrap:
         seed_words(self.seed)
         copy_mappings(self, "loss")
 
-    @in_float64
-    def fit(self, /, *args: Any, **kwargs: Any) -> Posterior:
-        """Fit the model to data, which are passed on as in `GibbsPosterior.fit`.
-
-        Returns
-        -------
-        Posterior
-            Its `learning_rate` and `modes` are None.
-        """
-        return self._fit(Target.of(self.model, args, kwargs))
-
     def _fit(self, target: Target) -> Posterior:
         size, rng = target.layout.size, np.random.default_rng(seed_words(self.seed))
         check_result_size("The draws", self.num_samples * size, "Lower num_samples.")
@@ -139,17 +127,14 @@ class PosteriorBootstrap:
                 f"rows than parameters; got {size} for {target.num_rows}. Observe one value a row, "
                 "without summing them, or use pb.GibbsPosterior."
             )
-        with progress.shown(self.progress):
-            frozen = frozen_losses(
-                target, site_losses(target, self.loss), sum(seed_words(self.seed))
-            )
-            check_simulators(target)
-            simulated: dict[str, Any] = {n: frozen[n] for n in simulated_sites(target, frozen)}
-            fresh = [name for name, loss in simulated.items() if loss._frozen.values is None]
-            losses = frozen | {name: _sharing(target, name, frozen[name]) for name in fresh}
-            found = self._minimize(target, losses, fresh, rng)
-            rows = summarize_rows(target, losses, found.point)
-            flags = flag_outliers(target, losses, found.point, rows, rng)
+        frozen = frozen_losses(target, site_losses(target, self.loss), sum(seed_words(self.seed)))
+        check_simulators(target)
+        simulated: dict[str, Any] = {n: frozen[n] for n in simulated_sites(target, frozen)}
+        fresh = [name for name, loss in simulated.items() if loss._frozen.values is None]
+        losses = frozen | {name: _sharing(target, name, frozen[name]) for name in fresh}
+        found = self._minimize(target, losses, fresh, rng)
+        rows = summarize_rows(target, losses, found.point)
+        flags = flag_outliers(target, losses, found.point, rows, rng)
         if (failed := 1 - found.is_minimum.mean()) > MANY_FAILED:
             warn(
                 "no-minimum",

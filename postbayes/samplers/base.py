@@ -66,6 +66,8 @@ class Draws(NamedTuple):
     diverging: np.ndarray
     end: Start
     doubts: tuple[PostBayesWarning, ...] = ()
+    energies: np.ndarray | None = None
+    """The Hamiltonian at each draw, if the sampler has one."""
 
 
 class Sampler:

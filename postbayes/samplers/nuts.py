@@ -102,7 +102,7 @@ class NUTS(Sampler):
                     log_steps = tuned_log_steps
             path, _ = run(size.num_samples, adapt=False)
         points = origins[:, None] + whitening.stretch(factor, path.offsets)
-        return Draws(points, path.diverging, Start(points[:, -1], factor))
+        return Draws(points, path.diverging, Start(points[:, -1], factor), (), path.hamiltonians)
 
 
 def _windows(num_warmup: int) -> list[int]:
@@ -148,6 +148,7 @@ class _Path(NamedTuple):
     offsets: Any
     gradients: Any
     energies: Any
+    hamiltonians: Any
     diverging: Any
 
 
@@ -179,7 +180,7 @@ def _advance(
         averaging = average(target_accept_prob - state.accept_prob, chain.averaging)
         log_step = jnp.where(adapt, averaging[0], chain.log_step)
         chain = _Chain(origin, state.z, averaging, log_step)
-        news = _Path(state.z, state.z_grad, state.potential_energy, state.diverging)
+        news = _Path(state.z, state.z_grad, state.potential_energy, state.energy, state.diverging)
         return state, chain, jax.tree.map(lambda part, new: part.at[i].set(new), path, news)
 
     state = initialize(
@@ -192,5 +193,5 @@ def _advance(
         rng_key=as_key(key),
     )
     blank = jnp.zeros((CHUNK, origin.size))
-    path = _Path(blank, blank, jnp.zeros(CHUNK), jnp.zeros(CHUNK, bool))
+    path = _Path(blank, blank, jnp.zeros(CHUNK), jnp.zeros(CHUNK), jnp.zeros(CHUNK, bool))
     return jax.lax.fori_loop(0, count, step, (state, chain, path))[1:]

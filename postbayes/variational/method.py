@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from postbayes import progress
-from postbayes.alerts import warn_all
+from postbayes.alerts import warn_all, withheld_warnings
 from postbayes.divergences import KL, Divergence
 from postbayes.divergences.base import check_divergence
 from postbayes.inputs import (
@@ -18,7 +18,6 @@ from postbayes.inputs import (
     check_positive,
     check_result_size,
     copy_mappings,
-    in_float64,
     seed_words,
 )
 from postbayes.learning_rates.base import check_fixed_rates
@@ -26,12 +25,14 @@ from postbayes.losses.base import LossLike
 from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model import sites
 from postbayes.model.batches import Batches, read_row_args
+from postbayes.model.estimator import ModelEstimator
 from postbayes.model.freezing import frozen_losses, site_losses, site_rates
 from postbayes.model.predictive import constrain
 from postbayes.model.target import Target
 from postbayes.posterior import Source, reported_loss
 from postbayes.smoothness import check_simulators
 from postbayes.variational import checks, schedule
+from postbayes.variational.params import trained
 from postbayes.variational.result import VariationalPosterior
 from postbayes.variational.setup import STEP_SIZE, Setup
 
@@ -41,7 +42,7 @@ MAX_STEPS = 2**27
 
 
 @dataclass(frozen=True, eq=False)
-class GVI:
+class GVI(ModelEstimator[VariationalPosterior]):
     r"""Generalised variational inference (Knoblauch, Jewson and Damoulas, 2022).
 
     It finds the belief q in a family that minimises
@@ -83,7 +84,7 @@ class GVI:
         How many draws the result holds.
     seed : int or JAX key
     progress : bool
-        Whether a stage that lasts over three seconds shows a progress bar.
+        Whether to show a line of progress while it works.
 
     Notes
     -----
@@ -146,21 +147,15 @@ class GVI:
         object.__setattr__(self, "row_args", read_row_args(self.batch_size, self.row_args))
         copy_mappings(self, "loss", "learning_rate")
 
-    @in_float64
-    def fit(self, /, *args: Any, **kwargs: Any) -> VariationalPosterior:
-        """Fit the model to data, which are passed on as in `GibbsPosterior.fit`.
-
-        Returns
-        -------
-        VariationalPosterior
-
-        Raises
-        ------
-        ValueError
-            If the objective is infinite wherever the belief starts, or a minibatch does not stand
-            for its rows, and for whatever `GibbsPosterior.fit` refuses.
-        """
-        return self._fit(Target.of(self.model, args, kwargs))
+    def _with_params(self, target: Target) -> Target:
+        if not target.bound.params:
+            return target
+        rng, losses = np.random.default_rng(seed_words(self.seed)), site_losses(target, self.loss)
+        with withheld_warnings():  # The fit itself gives them.
+            frozen = frozen_losses(target, losses, sum(seed_words(self.seed)))
+        # Far from the data a robust loss has no slope, so the likelihood leads the way.
+        lead = target.guides(losses), target.ordinary_rates
+        return trained(target, [lead, (frozen, site_rates(target, self.learning_rate))], rng)
 
     def _fit(self, target: Target) -> VariationalPosterior:
         size, rng = target.layout.size, np.random.default_rng(seed_words(self.seed))
@@ -173,7 +168,7 @@ class GVI:
         rates = site_rates(target, self.learning_rate)
         batches = self.batch_size and Batches.of(target, self.batch_size, self.row_args, rng)
         # The checks below report any overflow.
-        with progress.shown(self.progress), np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             losses = site_losses(target, self.loss)
             losses = frozen_losses(target, losses, sum(seed_words(self.seed)))
             check_simulators(target)
@@ -205,6 +200,6 @@ class GVI:
             divergence=self.divergence,
             objective=np.concatenate(descent.trace),
             converged=not unsettled,
-            params=descent.family.params(descent.frame),
+            params={**target.bound.params, **descent.family.params(descent.frame)},
             _source=Source(self, target, losses, {}, points, diverging, seed),
         )

@@ -9,7 +9,6 @@ import numpy as np
 
 from postbayes.deferred import DeferredPosterior
 from postbayes.plot.objective import plot_objective
-from postbayes.results import read_only
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -50,10 +49,6 @@ class VariationalPosterior(DeferredPosterior):
     objective: np.ndarray
     converged: bool
     params: dict[str, Any]
-
-    def __post_init__(self) -> None:
-        read_only((self.objective, self.params))
-        super().__post_init__()
 
     def plot_objective(self) -> Figure:
         """Draw the objective against the step, smoothed, to show whether it has levelled off."""
