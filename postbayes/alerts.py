@@ -26,6 +26,7 @@ Code = Literal[
     "no-minimum",
     "noisy-estimate",
     "not-converged",
+    "other",
     "outliers-may-be-real",
     "overdispersion",
     "plot-incomplete",
@@ -63,8 +64,8 @@ class PostBayesWarning(UserWarning):
     ...     warnings.simplefilter("error", pb.PostBayesWarning)
     """
 
-    def __init__(self, code: Code, message: str) -> None:
-        super().__init__(code, message)
+    def __init__(self, message: str = "", code: Code = "other") -> None:
+        super().__init__(message, code)
         self.code, self.message = code, message
 
     def __str__(self) -> str:
@@ -84,14 +85,14 @@ _is_shown = ContextVar("is_shown", default=True)
 def warn(code: Code, message: str) -> None:
     """Record a `PostBayesWarning`, and issue it so that it points at the user's own line."""
     for record in _records.get():
-        record.append(PostBayesWarning(code, message))
+        record.append(PostBayesWarning(message, code=code))
     if not _is_shown.get():
         return
     package = str(Path(__file__).parent)
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    warnings.warn(PostBayesWarning(code, message), stacklevel=level)
+    warnings.warn(PostBayesWarning(message, code=code), stacklevel=level)
 
 
 def warn_all(found: Iterable[PostBayesWarning]) -> None:

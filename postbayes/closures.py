@@ -12,6 +12,7 @@ import functools
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import is_dataclass
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
@@ -61,8 +62,12 @@ class _Copier:
             return value | new if (new := self._changes(value, depth)) else value
         if type(value) in (list, tuple) or hasattr(type(value), "_make"):
             return self._sequence(value, depth)
-        is_plain = type(value).__new__ is object.__new__ and hasattr(value, "__dict__")
-        if is_plain and not type(value).__module__.startswith(OPAQUE):
+        is_plain = type(value).__new__ is object.__new__ or is_dataclass(type(value))
+        if (
+            is_plain
+            and hasattr(value, "__dict__")
+            and not type(value).__module__.startswith(OPAQUE)
+        ):
             return self._instance(value, depth)
         return value
 

@@ -84,7 +84,7 @@ class Program:
 
     @property
     def numbers(self) -> str:
-        """A digest of the numbers that it holds, which is the same in any process."""
+        """A digest of its operations and numbers, which is the same in any process."""
         return jaxprs.digest(self.code.jaxpr, (*self.constants, *self.bound))
 
     def bind(self, *arguments: Any) -> Program:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -25,8 +25,8 @@ _uses: ContextVar[set[str] | None] = ContextVar("uses", default=None)
 class NotNumericError(ValueError):
     """Dates or text met arithmetic. `columns` holds the names of the columns that did."""
 
-    def __init__(self, columns: list[Any]) -> None:
-        super().__init__(f"The columns {columns} are not all numeric.")
+    def __init__(self, message: str, columns: Sequence[Any] = ()) -> None:
+        super().__init__(message)
         self.columns = columns
 
 
@@ -54,7 +54,8 @@ def _note(table: Any) -> None:
 
 def _to_jax(table: Any) -> jax.Array:
     if (array := read_numbers(table)) is None:
-        raise NotNumericError([table.name] if table.ndim == 1 else list(table.columns))
+        columns = [table.name] if table.ndim == 1 else list(table.columns)
+        raise NotNumericError(f"The columns {columns} are not all numeric.", columns)
     return jnp.asarray(array)
 
 

@@ -82,11 +82,11 @@ def split(jaxpr: Any, num_bound: int) -> tuple[Any, Any]:
 
 
 def digest(jaxpr: Any, constants: Iterable[Any]) -> str:
-    """A hash of the constants, and of the numbers that are written into the operations."""
+    """A hash of the operations' names, the numbers that are written into them, and the constants."""
     every = list(steps(jaxpr))
     values = [each.val for each in read(every, jaxpr.outvars) if isinstance(each, Literal)]
     values += [c for step in every for inner in _inner(step) for c in getattr(inner, "consts", ())]
-    hasher = hashlib.sha256()
+    hasher = hashlib.sha256(" ".join(step.primitive.name for step in every).encode())
     for value in (*constants, *values):
         hasher.update(np.asarray(jax.random.key_data(value) if is_key(value) else value).tobytes())
     return hasher.hexdigest()

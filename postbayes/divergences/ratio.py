@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.closures import with_views
 from postbayes.divergences.base import Divergence
 from postbayes.divergences.pair import Pair
 from postbayes.inputs import check_positive, in_float64, is_traced
@@ -184,7 +185,7 @@ class FDivergence(Generated):
         _check_generator(self.f)
 
     def _f(self, t: jax.Array) -> Any:
-        return self.f(t)
+        return with_views(self.f)(t)
 
 
 @in_float64

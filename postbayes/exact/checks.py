@@ -18,17 +18,17 @@ MAX_ROUGHNESS = 0.02
 def doubts_about_automatic(mesh: Mesh) -> Iterator[PostBayesWarning]:
     if _is_cut_off(mesh):
         yield PostBayesWarning(
-            "grid",
             "The grid misses mass: the posterior has not died away where the grid ends, or where "
             "its density turns NaN or leaves the range of float64. It may be improper. Use a "
             "proper prior that keeps every parameter in range, and a scale away from 0.",
+            code="grid",
         )
     elif mesh.roughness > MAX_ROUGHNESS:
         yield PostBayesWarning(
-            "grid",
             f"The grid is too coarse, and may misplace {min(mesh.roughness, 1):.0%} of the mass: "
             "the posterior is jagged, or lies along a thin curved ridge. Reparameterise the "
             "model, pass a finer `grid`, or use pb.GibbsPosterior.",
+            code="grid",
         )
 
 
@@ -41,23 +41,23 @@ def doubts_about_given(mesh: Mesh, automatic: Mesh) -> Iterator[PostBayesWarning
     share = automatic.prior_mass[is_outside].sum() if isinstance(automatic, SolvedMesh) else 0
     if share > MAX_MISSED:
         yield PostBayesWarning(
-            "grid",
             f"`grid` misses {100 * share:.3g}% of the prior's mass, which changes the answer "
             "under this divergence. Widen it, or leave it automatic.",
+            code="grid",
         )
     if missed > MAX_MISSED:
         yield PostBayesWarning(
-            "grid",
             f"`grid` misses {100 * missed:.3g}% of the posterior's mass, and the result is "
             "conditioned on the rest. Widen it, or leave it automatic.",
+            code="grid",
         )
     # A peak can also hide between two nodes.
     is_hidden = mesh.log_normalizer - automatic.log_normalizer < np.log(max(0.95 - missed, 1e-300))
     if mesh.roughness > MAX_ROUGHNESS or (is_hidden and missed < 0.95):
         yield PostBayesWarning(
-            "grid",
             "`grid` is too coarse for this posterior. Put its points closer together where the "
             "mass is, or leave it automatic.",
+            code="grid",
         )
 
 

@@ -73,28 +73,28 @@ def compare(before: Round, last: Round) -> Gap:
 def about_rounds(field: Field, gap: Gap, last: Round) -> Iterator[PostBayesWarning]:
     if len(last.snapshots) < JUDGED_SNAPSHOTS:
         yield PostBayesWarning(
-            "not-converged",
             "The flow has not settled: it took too few steps to tell. Raise `num_steps`.",
+            code="not-converged",
         )
     elif not np.max(gap.sizes - 4 * gap.errors) < OPEN:
         yield PostBayesWarning(
-            "not-converged",
             f"The flow has not settled: a mean or an sd still moved by {gap.sizes.max():.2f} sds "
             "between its last two stretches. Raise `num_steps`.",
+            code="not-converged",
         )
     elif last.mixing < 0.25 and not field.mixed:
         yield PostBayesWarning(
-            "not-converged",
             "The flow has not settled: each particle stays in a small part of the cloud, so the "
             "cloud's shape partly reflects where they started. That is usual for a network, or "
             "for modes that lie far apart. Otherwise raise `num_steps`.",
+            code="not-converged",
         )
     if last.faults > MAX_FAULTS:
         yield PostBayesWarning(
-            "divergences",
             f"{last.faults:.0%} of the flow's steps met a gradient that was too steep or not "
             "finite, which biases it. A funnel does that: write a hierarchy in its non-centred "
             "form, and keep any scale away from 0.",
+            code="divergences",
         )
 
 
@@ -112,10 +112,10 @@ def check_possible(forces: Program, snapshots: np.ndarray) -> None:
 def about_descent(is_moving: np.ndarray) -> Iterator[PostBayesWarning]:
     if is_moving.any():
         yield PostBayesWarning(
-            "not-converged",
             f"The flow has not settled: {is_moving.sum()} of {is_moving.size} particles are still "
             "descending. Raise `num_steps`. With no KL term the loss may have no minimum, as when "
             "a network can fit every row, and the answer then depends on when it stops.",
+            code="not-converged",
         )
 
 
@@ -138,9 +138,9 @@ def excess_discrepancy(field: Field, snapshots: np.ndarray) -> float:
 def about_discrepancy(excess: float) -> Iterator[PostBayesWarning]:
     if excess > MAX_DISCREPANCY:
         yield PostBayesWarning(
-            "not-converged",
             f"The flow has not settled: its squared kernel gradient discrepancy is {excess:.0f} "
             "times what chance would give. Raise `num_steps`, or lower a `step_size` of your own.",
+            code="not-converged",
         )
 
 
@@ -159,8 +159,8 @@ def about_collapse(field: Field, points: np.ndarray) -> Iterator[PostBayesWarnin
     found = np.array(target.bound.program(peaks, present, points[0]).bind(present).map(points))
     if count := (found - np.median(found, 1, keepdims=True) > np.log(SPIKE)).any(0).sum():
         yield PostBayesWarning(
-            "collapsed",
             f"{count} of {len(points)} particles have collapsed into spikes on single rows, where "
             "the log score gains without limit. Fix the model's scale, bound it below, or use "
             "loss=pb.losses.MMD().",
+            code="collapsed",
         )

@@ -39,24 +39,24 @@ def about_screening(post: Posterior, peak: Minimum | None) -> Iterator[PostBayes
             and target.counts[name] > 1 / common_checks.MANY_FLAGGED
         ):
             yield PostBayesWarning(
-                "many-outliers",
                 f"{share:.0%} of the rows of site {name!r} were left out as outliers. Look at "
                 ".explain(). If they are not errors, widen the model, or keep them with .refit().",
+                code="many-outliers",
             )
         factors = [n for n, shape in target.layout.factors.items() if shape == weights.shape]
         if share and factors and not common_checks.is_masked(target, name):
             yield PostBayesWarning(
-                "factor-as-likelihood",
                 f"Rows of site {name!r} were left out, but not their terms in the factors "
                 f"{factors}, which count as prior. If those are part of the likelihood, as with "
                 "truncation, use a truncated distribution, or remove the rows and fit again.",
+                code="factor-as-likelihood",
             )
     if (findings.dispersion or 1) > OVERDISPERSED:
         yield PostBayesWarning(
-            "overdispersion",
             f"The rows vary {findings.dispersion:.1f} times as much as the model allows. The "
             "parameters' intervals allow for that, but .predict() does not, so its intervals are "
             "too narrow. Give the model a free scale; for counts, use a negative binomial.",
+            code="overdispersion",
         )
     yield from _about_rivals(post)
     if peak is not None:
@@ -74,9 +74,9 @@ def _about_rivals(post: Posterior) -> Iterator[PostBayesWarning]:
         ]
         if rival.mass > RIVAL_MASS and max(distances) > RIVAL_DISTANCE:
             yield PostBayesWarning(
-                "rival-mode",
                 common_checks.rival_message(
                     post._source.target, rival, number, f"holds {rival.mass:.0%} of the mass"
                 ),
+                code="rival-mode",
             )
             return

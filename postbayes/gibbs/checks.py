@@ -55,52 +55,52 @@ def _about_sites(attempt: Attempt) -> Iterator[PostBayesWarning]:
         heed = 1.0 if summary.mean_heed is None else target.mean(name, summary.mean_heed)
         if name in attempt.collapsed_sites:
             yield PostBayesWarning(
-                "collapsed",
                 f"The scale of site {name!r} collapsed onto rows that the model fits exactly, so "
                 "do not use this fit. There are too many ties or too many parameters: lower "
                 "gamma, model the rounding, or keep the scale's prior away from 0.",
+                code="collapsed",
             )
         elif heed < LOW_HEED or share > common_checks.MANY_FLAGGED:
             yield PostBayesWarning(
-                "many-outliers",
                 f"The model misses much of the data at site {name!r}: {share:.0%} of rows are "
                 f"outliers, and the loss heeds {min(heed, 1):.0%}. Look at .outliers. If they are "
                 "not errors, widen the model; for counts, try a negative binomial.",
+                code="many-outliers",
             )
         elif share and target.layout.data[name].is_mixture and summary.mean_heed is not None:
             yield PostBayesWarning(
-                "outliers-may-be-real",
                 f"Site {name!r} is a mixture and has outliers. A small component may have been "
                 "taken for outliers: look at .outliers, and lower gamma if so.",
+                code="outliers-may-be-real",
             )
         can_vary = target.counts[name] >= ENOUGH_ROWS and not target.layout.data[name].is_label
         if plan.ratios.get(name, 1) < LOW_RATIO and can_vary:
             yield PostBayesWarning(
-                "overdispersion",
                 f"The rows of site {name!r} vary {1 / plan.ratios[name]:.1f} times as much as the "
                 "model allows. The intervals were widened, but do not trust them: the model is "
                 "wrong for the bulk of the data, as with overdispersion or uneven noise.",
+                code="overdispersion",
             )
     for name in uneven_sites(target, plan):
         yield PostBayesWarning(
-            "unsuitable-loss",
             f"The density of site {name!r} is so peaked that a few rows take most of the weight, "
             "which biases the fit. Lower gamma, or model the logarithm of the observations.",
+            code="unsuitable-loss",
         )
     # A hierarchy's effects share a prior, so they do not count in full.
     is_crowded = target.layout.size > target.num_rows / 3 and not target.has_local_effects
     if _is_robust(attempt) and is_crowded:
         yield PostBayesWarning(
-            "unsuitable-loss",
             f"The model has {target.layout.size} parameters for {target.num_rows} rows. A robust "
             "loss limits what one row can say, so the prior may overrule a precise row. Compare "
             "with loss=pb.losses.NegLogLikelihood(), learning_rate=1.0.",
+            code="unsuitable-loss",
         )
     if not plan.is_settled:
         yield PostBayesWarning(
-            "learning-rate",
             "The automatic learning rate did not settle, so the width of the intervals is "
             "arbitrary. Check that the loss has a minimum, or give `learning_rate` a number.",
+            code="learning-rate",
         )
 
 
@@ -113,11 +113,11 @@ def _about_factors(attempt: Attempt) -> Iterator[PostBayesWarning]:
         is_masked, shapes = common_checks.is_masked(target, name), target.layout.factors
         if factors := [n for n in shapes if is_masked or shapes[n] == target.weights[name].shape]:
             yield PostBayesWarning(
-                "factor-as-likelihood",
                 f"The factors {factors} count as prior, but look like part of the likelihood of "
                 f"site {name!r}. If they are, as with censoring or truncation, the fit is biased: "
                 "the loss needs each row's whole distribution. Use a truncated distribution, or "
                 'the default, loss="auto".',
+                code="factor-as-likelihood",
             )
 
 
@@ -135,7 +135,7 @@ def _about_rivals(attempt: Attempt, modes: Sequence[Mode]) -> Iterator[PostBayes
     else:
         return
     yield PostBayesWarning(
-        "rival-mode", common_checks.rival_message(attempt.target, modes[rival], rival, reason)
+        common_checks.rival_message(attempt.target, modes[rival], rival, reason), code="rival-mode"
     )
 
 
@@ -143,11 +143,11 @@ def _about_clusters(attempt: Attempt) -> Iterator[PostBayesWarning]:
     for name, members in attempt.clusters.items():
         rows = common_checks.name_rows(attempt.target, positions(members), name)
         yield PostBayesWarning(
-            "rival-mode",
             f"The data have a rival explanation, which rejects a cluster of site {name!r}: "
             f"{rows} have similar covariates, disagree with the rest, "
             "and pull the fit too far to be flagged. If they are errors, make their observations "
             "NaN and fit again. If not, the model lacks a term, such as a curve or an interaction.",
+            code="rival-mode",
         )
 
 
@@ -195,9 +195,9 @@ def _about_width(attempt: Attempt) -> Iterator[PostBayesWarning]:
         )
         name = common_checks.site_at(target, ratios)
         yield PostBayesWarning(
-            "wide-interval",
             f"The interval for {name!r} is {ratios.max():.2g} times as wide "
             f"as the curvature at the mode implies. {advice}",
+            code="wide-interval",
         )
 
 

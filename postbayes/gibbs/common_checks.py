@@ -65,10 +65,10 @@ def about_prior(target: Target, mode: Minimum, aggravation: str) -> Iterator[Pos
     if pull @ pull > chdtri(len(pull), CONFLICT_CHANCE) / 2 and not target.has_local_effects:
         shifts = np.abs(mode.factor @ pull) / np.linalg.norm(mode.factor, axis=1)
         yield PostBayesWarning(
-            "prior-conflict",
             f"The prior and the data conflict: the prior moves {site_at(target, shifts)!r} by "
             f"{shifts.max():.1f} posterior sds{aggravation}. Check that prior, or compare with "
             "pb.PosteriorBootstrap, which ignores it.",
+            code="prior-conflict",
         )
 
 
@@ -79,19 +79,19 @@ def about_sampling(
     yield from draws.doubts
     if names := exact_sites(target, kept, draws.points[0, -1]):
         yield PostBayesWarning(
-            "collapsed",
             f"The model fits the rows of site {names[0]!r} exactly, so its scale falls to 0 and "
             "the intervals have no width. Check that no covariate is a copy of the observations, "
             "or keep the scale's prior away from 0.",
+            code="collapsed",
         )
         return
     r_hats = np.nan_to_num(r_hat(draws.points), nan=np.inf, posinf=np.inf)
     if r_hats.max() > MAX_R_HAT:
         yield PostBayesWarning(
-            "chains-disagree",
             f"The chains disagree: R-hat is {r_hats.max():.2f} for {site_at(target, r_hats)!r}. "
             "Do not trust the intervals. Look at .modes, raise num_warmup and num_samples, or "
             "tighten the priors.",
+            code="chains-disagree",
         )
     if draws.diverging.mean() > tolerated:
         # A fit that tolerates a few has already tried the usual remedies.
@@ -101,9 +101,9 @@ def about_sampling(
             if names := centered_sites(target):
                 remedy += f", or write {names} in non-centred form"
         yield PostBayesWarning(
-            "divergences",
             f"There were {draws.diverging.sum()} divergent transitions in {draws.diverging.size} "
             f"draws, so the intervals may be biased. {remedy}.",
+            code="divergences",
         )
 
 

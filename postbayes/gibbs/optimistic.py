@@ -250,16 +250,16 @@ def _doubts(alternation: Alternation, state: State, is_auto: bool) -> list[PostB
     if alternation.has_collapsed(state):
         return [
             PostBayesWarning(
-                "collapsed",
                 "A scale collapsed onto rows that the model fits exactly. Ties or many parameters "
                 "cause this. Lower `radius`, or give the scale a prior that keeps it from 0.",
+                code="collapsed",
             )
         ]
     messages = [
         PostBayesWarning(
-            "many-outliers",
             f"The fit sets aside {radius:.0%} of the rows of site {name!r}. Look at .weights; if "
             "those rows are not errors, widen the model.",
+            code="many-outliers",
         )
         for name, radius in state.radii.items()
         if is_auto and radius > LARGE_RADIUS
@@ -267,9 +267,9 @@ def _doubts(alternation: Alternation, state: State, is_auto: bool) -> list[PostB
     if not state.is_settled:
         messages.append(
             PostBayesWarning(
-                "not-converged",
                 f"The weights were still moving after {MAX_ROUNDS} rounds. Lower `radius`, or "
                 "tighten the priors.",
+                code="not-converged",
             )
         )
     return messages

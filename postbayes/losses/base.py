@@ -12,6 +12,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.typing import ArrayLike
 
+from postbayes.closures import with_views
 from postbayes.inputs import is_traced
 from postbayes.losses.rows import Rows
 from postbayes.pytree import Pytree
@@ -147,7 +148,7 @@ class FunctionLoss(Loss):
     function: Callable[[dist.Distribution, jax.Array], ArrayLike]
 
     def _row_losses(self, rows: Rows) -> jax.Array:
-        values = jnp.asarray(self.function(rows.distribution, rows.y))
+        values = jnp.asarray(with_views(self.function)(rows.distribution, rows.y))
         if values.shape != rows.shape:
             raise ValueError(
                 f"`loss` must return one value a row, of shape {rows.shape}; got {values.shape}."

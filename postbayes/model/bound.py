@@ -21,6 +21,7 @@ from postbayes.arguments import Arguments, Form
 from postbayes.closures import with_views
 from postbayes.compilation import Program
 from postbayes.distributions.scores import BERNOULLI, CATEGORICAL
+from postbayes.frames import NotNumericError
 from postbayes.losses.rows import Rows, multiply
 from postbayes.losses.stand_ins import Lack, lack_of
 from postbayes.model import enumeration, latents, precision, sites
@@ -230,7 +231,8 @@ def _describe(site: Message, arguments: Arguments) -> DataSite:
     check_not_generalized(site)
     name, is_term, shape = site["name"], sites.is_loss_term(site), np.shape(site["value"])
     if getattr(site["value"], "dtype", np.dtype(float)).kind not in "fiub":
-        raise ValueError(f"The observation at site {name!r} is not numeric; encode it as numbers.")
+        message = f"The observation at site {name!r} is not numeric; encode it as numbers."
+        raise NotNumericError(message, [getattr(site["value"], "name", None)])
     try:
         sites.check_no_broadcast(name, site["fn"], shape)
     except ValueError as error:

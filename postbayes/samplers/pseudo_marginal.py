@@ -90,7 +90,7 @@ class PseudoMarginal(Sampler):
                 "sticking and their target may be far from the Gibbs posterior. Raise the loss's "
                 '`num_simulations`, or use sampler="auto" or pb.samplers.ZigZag("auto").'
             )
-            doubts = (PostBayesWarning("biased-sampler", message),)
+            doubts = (PostBayesWarning(message, code="biased-sampler"),)
         return Draws(points, np.zeros(moves.shape, bool), Start(points[:, -1], factor), doubts)
 
 

@@ -140,7 +140,7 @@ def _doubts(record: _Record, is_auto: bool) -> tuple[PostBayesWarning, ...]:
         f"A gradient exceeded zig-zag's bound on the way to {count} of {record.excess.size} draws, "
         f"by a factor of up to {record.excess.max():.2g}, so they are not exact. Raise {remedy}."
     )
-    return (PostBayesWarning("biased-sampler", message),)
+    return (PostBayesWarning(message, code="biased-sampler"),)
 
 
 class _Chain(NamedTuple):

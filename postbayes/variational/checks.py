@@ -40,29 +40,29 @@ def infinite_objective(divergence: Divergence) -> str:
 def about_convergence(descent: Descent, outcome: Outcome) -> Iterator[PostBayesWarning]:
     if (share := np.isinf(outcome.values).mean()) > MANY_INFINITE:
         yield PostBayesWarning(
-            "divergences",
             f"The objective was infinite or NaN at {share:.0%} of the last steps, which were "
             "skipped, so the fit is biased. If the guide reaches parameters that a row rules out, "
             "put that constraint into the prior's support. Otherwise the model overflows: "
             "standardise the data, tighten the priors, or lower `step_size`.",
+            code="divergences",
         )
     elif descent.num_steps < MIN_STEPS:
         yield PostBayesWarning(
-            "not-converged",
             f"{descent.num_steps} steps are too few to tell whether the fit has converged. Raise "
             '`num_steps`, or leave it "auto".',
+            code="not-converged",
         )
     elif outcome.is_pulled:
         yield PostBayesWarning(
-            "not-converged",
             f"The fit has not converged: after {descent.num_steps:,} steps the gradient still "
             "points one way. Look at .plot_objective(), and raise `num_steps`.",
+            code="not-converged",
         )
     elif outcome.is_drifting:
         yield PostBayesWarning(
-            "not-converged",
             f"The fit has not converged: after {descent.num_steps:,} steps the belief is still "
             "moving. Centre and scale the covariates, or raise `num_steps`.",
+            code="not-converged",
         )
 
 
@@ -75,14 +75,14 @@ def about_divergence(
     has_floor = any(w > 0 and isinstance(d, KL | Renyi | ChiSquared) for w, d in divergence._terms)
     if not has_floor and relative_width(energy, points) < COLLAPSED:
         yield PostBayesWarning(
-            "collapsed",
             f"The belief has shrunk almost to a point, so its intervals mean nothing: "
             f"{divergence!r} charges too little for certainty. Add a multiple of KL() to it.",
+            code="collapsed",
         )
     elif (bias := objective.divergence_bias(frame)) > MAX_BIAS:
         yield PostBayesWarning(
-            "noisy-estimate",
             f"{divergence!r} is estimated from draws here, and with more draws the estimate moves "
             f"by {bias:.2g}, so the fit minimised a rough stand-in. Write a hierarchy in "
             "non-centred form and use a Gaussian guide, or use pb.divergences.KL().",
+            code="noisy-estimate",
         )
