@@ -1,8 +1,12 @@
-"""Ready-made models with no normaliser. Each is a few lines of the general interface."""
+"""Ready-made models with no normaliser. Each is a few lines of the general interface.
+
+Their functions stand at the top of the module, because a closure could not be pickled.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -31,11 +35,15 @@ def gaussian() -> ExponentialFamily:
     ('mean/variance', '1/variance')
     """
     return ExponentialFamily(
-        lambda x: jnp.stack([x, -(x**2) / 2]),
+        _gaussian_statistic,
         event_shape=(),
         constraint=(constraints.real, constraints.positive),
         names=("mean/variance", "1/variance"),
     )
+
+
+def _gaussian_statistic(x: jax.Array) -> jax.Array:
+    return jnp.stack([x, -(x**2) / 2])
 
 
 def gamma() -> ExponentialFamily:
@@ -48,13 +56,21 @@ def gamma() -> ExponentialFamily:
     -2.0
     """
     return ExponentialFamily(
-        lambda x: jnp.stack([jnp.log(x), -x]),
-        lambda x: -jnp.log(x),
+        _gamma_statistic,
+        _gamma_log_base,
         constraints.positive,
         event_shape=(),
         constraint=constraints.positive,
         names=("shape", "rate"),
     )
+
+
+def _gamma_statistic(x: jax.Array) -> jax.Array:
+    return jnp.stack([jnp.log(x), -x])
+
+
+def _gamma_log_base(x: jax.Array) -> jax.Array:
+    return -jnp.log(x)
 
 
 def exponential_graph(nodes: int | Sequence[str], *, log: bool = False) -> ExponentialFamily:
@@ -84,21 +100,21 @@ def exponential_graph(nodes: int | Sequence[str], *, log: bool = False) -> Expon
     size = len(names) if np.ndim(nodes) else names
     check_count("nodes", size, 2)
     labels = list(map(str, names if np.ndim(nodes) else range(size)))
-    first, second = np.triu_indices(size, 1)
-
-    def statistic(x: jax.Array) -> jax.Array:
-        z = jnp.exp(x) if log else x
-        # Plain indexing would look like a corner, and set off a search for one.
-        return -jnp.concatenate([z, z.take(first, mode="clip") * z.take(second, mode="clip")])
-
     return ExponentialFamily(
-        statistic,
+        partial(_graph_statistic, size=size, log=log),
         jnp.sum if log else None,
         constraints.real if log else constraints.positive,
         event_shape=(size,),
         constraint=constraints.positive,
         names=[*labels, *map(":".join, combinations(labels, 2))],
     )
+
+
+def _graph_statistic(x: jax.Array, *, size: int, log: bool) -> jax.Array:
+    z = jnp.exp(x) if log else x
+    first, second = np.triu_indices(size, 1)
+    # Plain indexing would look like a corner, and set off a search for one.
+    return -jnp.concatenate([z, z.take(first, mode="clip") * z.take(second, mode="clip")])
 
 
 def conway_maxwell_poisson(rate: Any, dispersion: Any) -> Unnormalized:
@@ -114,10 +130,12 @@ def conway_maxwell_poisson(rate: Any, dispersion: Any) -> Unnormalized:
     >>> [round(float(share), 2) for share in pb.losses.DiscreteFisher()(law, [0, 4])]
     [-0.5, -1.5]
     """
-    log_rate = jnp.log(jnp.asarray(rate))
-    return Unnormalized(
-        lambda x: x * log_rate - dispersion * gammaln(x + 1.0), constraints.nonnegative_integer
-    )
+    log_density = partial(_count_log_density, jnp.log(jnp.asarray(rate)), dispersion)
+    return Unnormalized(log_density, constraints.nonnegative_integer)
+
+
+def _count_log_density(log_rate: jax.Array, dispersion: Any, x: jax.Array) -> jax.Array:
+    return x * log_rate - dispersion * gammaln(x + 1.0)
 
 
 def ising(temperature: Any, shape: tuple[int, ...]) -> Unnormalized:
@@ -134,9 +152,9 @@ def ising(temperature: Any, shape: tuple[int, ...]) -> Unnormalized:
     2.0
     """
     axes = tuple(range(-len(read_shape("shape", shape)), 0))
+    return Unnormalized(partial(_spin_log_density, temperature, axes), [-1, 1], shape)
 
-    def log_density(x: jax.Array) -> jax.Array:
-        # Neighbours that agree differ by 0, and others by 2.
-        return sum((1 - jnp.diff(x, axis=a) ** 2 // 2).sum(axes) for a in axes) / temperature
 
-    return Unnormalized(log_density, [-1, 1], shape)
+def _spin_log_density(temperature: Any, axes: tuple[int, ...], x: jax.Array) -> jax.Array:
+    # Neighbours that agree differ by 0, and others by 2.
+    return sum((1 - jnp.diff(x, axis=a) ** 2 // 2).sum(axes) for a in axes) / temperature

@@ -13,6 +13,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
+from postbayes.closures import with_views
 from postbayes.distributions.intractable import Unnormalized, calling, over_rows, read_shape
 from postbayes.distributions.supports import read_support
 
@@ -84,9 +85,10 @@ class ExponentialFamily:
     def _terms(self, x: jax.Array) -> jax.Array:
         """T and then b, at one observation."""
         with calling("statistic", x.shape):
-            statistic = jnp.ravel(jnp.asarray(self.statistic(x)))
+            statistic = jnp.ravel(jnp.asarray(with_views(self.statistic)(x)))
         with calling("log_base", x.shape):
-            base = jnp.ravel(jnp.asarray(0.0 if self.log_base is None else self.log_base(x)))
+            log_base = with_views(self.log_base)
+            base = jnp.ravel(jnp.asarray(0.0 if log_base is None else log_base(x)))
         if base.size != 1:
             raise ValueError(
                 f"`log_base` must give one number for an observation; got {base.size}. Sum them."
