@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import datetime
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from postbayes.tables import Labels, read_array, read_rows
+from postbayes.tables import Labels, as_pandas, check_same_rows, read_array, read_rows, with_columns
 
 
 @dataclass(frozen=True)
@@ -20,13 +20,13 @@ class Design:
 
     @classmethod
     def read(cls, X: Any) -> tuple[Design, np.ndarray]:
-        columns = _columns(X)
-        if columns is None:
+        if (table := _as_table("X", X)) is None:
             values = read_rows("X", X, gaps=False)
             return cls(None, (None,) * values.shape[1]), values
-        names = tuple(X.columns) if hasattr(X, "columns") else None
-        design = cls(names, tuple(c.min() if c.dtype.kind in "Mm" else None for c in columns))
-        return design, design.encode("X", X)
+        columns = _columns(table)
+        origins = tuple(each.min() if each.dtype.kind in "Mm" else None for each in columns)
+        design = cls(column_names(X), origins)
+        return design, design._in_numbers("X", columns)
 
     @property
     def axis_name(self) -> str:
@@ -35,22 +35,21 @@ class Design:
 
     def encode(self, name: str, X: Any) -> np.ndarray:
         """Shaped (rows, inputs). A table's columns are matched by name."""
-        if self.names is not None and hasattr(X, "columns") and tuple(X.columns) != self.names:
-            if missing := [each for each in self.names if each not in X.columns]:
-                raise ValueError(f"`{name}` lacks the column {missing[0]!r}.")
-            X = X[list(self.names)]
-        if self.origins != (None,) * len(self.origins) and np.asarray(X).dtype.kind == "U":
-            raise ValueError(f"`{name}` holds text. Make it dates with pandas.to_datetime.")
-        if (columns := _columns(X)) is None:
+        has_dates = any(origin is not None for origin in self.origins)
+        if (table := _as_table(name, X)) is None:
+            if has_dates and np.asarray(X).dtype.kind == "U":
+                raise ValueError(f"`{name}` holds text. Make it dates with pandas.to_datetime.")
             columns = list(read_rows(name, X, gaps=False).T)
+        elif self.names is not None and column_names(X) is not None:
+            columns = _columns(with_columns(name, table, self.names))
+        else:
+            columns = _columns(table)
         if len(columns) != len(self.origins):
             raise ValueError(
                 f"`{name}` must have shape (rows, {len(self.origins)}), like the training inputs; "
                 f"got {np.shape(X)}."
             )
-        labels = [name] if self.names is None else [f"{name}[{each!r}]" for each in self.names]
-        labels *= len(columns) // len(labels)
-        return np.hstack(list(map(_in_days, labels, columns, self.origins)))
+        return self._in_numbers(name, columns)
 
     def decode(self, values: np.ndarray, column: int) -> np.ndarray:
         """Dates again, for a plot."""
@@ -59,18 +58,61 @@ class Design:
         origin = self.origins[column].tz_localize(None).to_datetime64()
         return origin + (values * 864e8).astype("timedelta64[us]")
 
+    def _in_numbers(self, name: str, columns: list[Any]) -> np.ndarray:
+        if not columns:
+            raise ValueError(f"`{name}` is empty.")
+        labels = [f"{name}[{each!r}]" for each in self.names or ()] or [name] * len(columns)
+        return np.hstack(list(map(_in_days, labels, columns, self.origins)))
+
     def _has_dates(self, column: int) -> bool:
         return hasattr(self.origins[column], "tz_localize")
 
 
-def _columns(X: Any) -> list[Any] | None:
-    """pandas columns if `X` is a table or holds dates, and otherwise None."""
-    if not hasattr(X, "iloc") and not _holds_dates(X):
+class Targets(NamedTuple):
+    """y with its gaps as NaN, the labels of its rows or else of X's, and what a plot calls it."""
+
+    values: np.ndarray
+    labels: Labels
+    name: str
+
+    @classmethod
+    def read(cls, X: Any, y: Any, num_rows: int) -> Targets:
+        values = read_array("y", y, gaps=True)
+        if values.shape not in ((num_rows,), (num_rows, 1)):
+            raise ValueError(
+                f"`y` must have one number for each of the {num_rows} rows of `X`; got "
+                f"{values.shape}."
+            )
+        own, of_inputs = Labels.of(y), Labels.of(X)
+        check_same_rows({"X": of_inputs.rows, "y": own.rows})
+        name = None if own.columns is None else own.columns[0]
+        return cls(values.ravel(), of_inputs if own.rows is None else own, str(name or "y"))
+
+
+def column_names(data: Any) -> tuple[Any, ...] | None:
+    """Those of a table. An xarray array has them only if its last dimension has coordinates."""
+    if hasattr(data, "dims") and hasattr(data, "indexes"):
+        is_named = len(data.dims) == 2 and data.dims[1] in data.indexes
+    else:
+        is_named = len(getattr(data, "shape", ())) == 2
+    columns = Labels.of(data).columns if is_named else None
+    return None if columns is None else tuple(columns)
+
+
+def _as_table(name: str, X: Any) -> Any:
+    """A DataFrame if `X` is a table or a column, or holds dates, and otherwise None."""
+    table = as_pandas(X, name)
+    if table is None and not _holds_dates(X):
         return None
     import pandas as pd
 
-    table = pd.DataFrame(X if np.ndim(X) else [X])
-    return [_as_dates(table.iloc[:, number]) for number in range(table.shape[1])]
+    if table is None:
+        table = X if np.ndim(X) else [X]
+    return pd.DataFrame(table)
+
+
+def _columns(table: Any) -> list[Any]:
+    return [_as_dates(column) for _, column in table.items()]
 
 
 def _holds_dates(X: Any) -> bool:
@@ -99,23 +141,3 @@ def _in_days(name: str, column: Any, origin: Any) -> np.ndarray:
             )
         column = (column - origin) / np.timedelta64(1, "D")
     return read_rows(name, column, gaps=False)
-
-
-def read_targets(X: Any, y: Any) -> np.ndarray:
-    values, count = read_array("y", y, gaps=True), len(X) if np.ndim(X) else 1
-    if values.shape not in ((count,), (count, 1)):
-        raise ValueError(
-            f"`y` must have one number for each of the {count} rows of `X`; got {values.shape}."
-        )
-    ours, theirs = Labels.of(y).rows, Labels.of(X).rows
-    if (
-        ours is not None
-        and theirs is not None
-        and not ours.equals(theirs)
-        and set(ours) == set(theirs)
-    ):
-        raise ValueError(
-            "`X` and `y` have the same index in different orders, and rows are matched by "
-            "position. Sort both by their index first."
-        )
-    return values.ravel()

@@ -11,7 +11,11 @@ MIN_THREADED = 1500
 
 
 def threads_for(size: int) -> AbstractContextManager[Any]:
-    """On a busy machine, BLAS's threads make work on small matrices ten times slower."""
+    """On a busy machine, BLAS's threads make work on small matrices ten times slower.
+
+    The limit is the whole process's, so take it only inside `in_float64`, where threads take turns.
+    Otherwise one thread could save another's limit as the setting to go back to.
+    """
     return (
         _thread_pools().limit(limits=1, user_api="blas") if size < MIN_THREADED else nullcontext()
     )

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import copy
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from postbayes import progress
 from postbayes.alerts import warn
+from postbayes.clusters import check_enough, read_clusters
 from postbayes.conjugate.bell import with_best_bell
 from postbayes.conjugate.calibration import Calibration
 from postbayes.conjugate.checks import check_family
@@ -17,23 +16,22 @@ from postbayes.conjugate.quadratic import Scorer
 from postbayes.conjugate.rate import choose_rate
 from postbayes.conjugate.result import IGNORED, ConjugateFit, heeds, thinned
 from postbayes.conjugate.sample import Sample
+from postbayes.conjugate.truncation import pinned
 from postbayes.distributions.exponential import ExponentialFamily
 from postbayes.distributions.parameters import Prior, Region, check_prior
 from postbayes.distributions.supports import Box, read_support
-from postbayes.inputs import check_positive, in_float64
+from postbayes.inputs import check_positive
 from postbayes.learning_rates import InformationMatching, InvariantTrace, Rule
 from postbayes.losses.bulk import Bulk
 from postbayes.losses.stein import KernelStein, ScoreMatching, SteinLoss
 from postbayes.losses.stein_operator import smooth_bounds
+from postbayes.results import fitting
 
 MANY_IGNORED = 0.15
 """It warns if the automatic weight ignores more than this share of the rows."""
 
 ROWS_PER_PARAMETER, MIN_ROWS = 2, 20
 """With fewer, the scatter of the rows' gradients is too noisy to set a rate."""
-
-MIN_CLUSTERS = 3
-"""The scatter between fewer clusters says nothing."""
 
 
 @dataclass(frozen=True)
@@ -63,14 +61,14 @@ class ConjugatePosterior:
         :math:`J V^{-1} J`, where J = 2A and V is the scatter of the rows' gradients. A 95% interval
         for any function of θ then covers 95% in large samples, in any units. V is measured where
         the loss is least, so a wrong prior cannot make the data count for less.
-    clusters : array_like or pandas, optional
+    clusters : array_like or a table's column, optional
         A label for each row, such as its school. Rows that share one may be dependent, and the
         posterior is widened for that about the same mean. It needs ``learning_rate="auto"``.
     constraint : optional
         The θ to allow: a range from ``numpyro.distributions.constraints``, a list with one for
         each parameter, or a function that says whether a θ is allowed. "auto" takes the family's
         own, and None allows all. Bounds work however little mass they hold (Botev, 2017). A
-        function works by plain rejection.
+        function works by plain rejection, and the fit refuses to use it if it is seen to change.
     progress : bool
         Whether a stage that lasts over three seconds shows a progress bar.
 
@@ -135,19 +133,20 @@ class ConjugatePosterior:
                 '`clusters` changes the automatic calibration, so it needs learning_rate="auto"; '
                 f"got {self.learning_rate!r}."
             )
-        object.__setattr__(self, "clusters", copy.deepcopy(self.clusters))
+        if self.clusters is not None:
+            object.__setattr__(self, "clusters", read_clusters(self.clusters))
 
     @property
     def _support(self) -> Any:
         return read_support(self.family.support, getattr(self.family.support, "event_dim", 0))
 
-    @in_float64
+    @fitting
     def fit(self, x: Any) -> ConjugateFit:
         """Fit the family to data.
 
         Parameters
         ----------
-        x : array_like or pandas
+        x : array_like or table
             One observation in each row. NaN marks a row as missing. Columns that are named as the
             family's first parameters, as a graph's nodes are, may come in any order.
 
@@ -161,6 +160,7 @@ class ConjugatePosterior:
         codes = self._cluster_codes(sample)
         one, loss = sample.values[0], self.loss
         box = Box.of(smooth_bounds(self._support), one.shape, one.size, np)
+        box = Box(*map(np.array, box))  # The bounds may be the user's own arrays.
         sample.check_inside(box)
         if loss._is_automatic:
             loss = loss._fixed_to(Bulk.measure(sample.points, np.ones(count), box), box)
@@ -168,8 +168,7 @@ class ConjugatePosterior:
         check_family(scorer, sample)
         prior = Prior.read(self.prior, scorer.size)
         if isinstance(self.loss._weight, str):
-            with progress.shown(self.progress):
-                scorer = with_best_bell(self.loss, scorer, sample, prior)
+            scorer = with_best_bell(self.loss, scorer, sample, prior)
             loss = scorer.loss
         is_own = isinstance(self.constraint, str) and self.constraint == "auto"
         region = Region.read(self.family.constraint if is_own else self.constraint, scorer.size)
@@ -177,13 +176,12 @@ class ConjugatePosterior:
         rate: Any = self.learning_rate
         is_chosen = isinstance(rate, str | Rule)
         calibration = None
-        with progress.shown(self.progress):
-            scored = scorer.score(sample, with_pulls=is_chosen)
-            if isinstance(rate, str):
-                calibration = Calibration.measure(scored, prior, codes)
-                rate = calibration.rate
-            elif isinstance(rate, Rule):
-                rate = choose_rate(rate, scored, prior)
+        scored = scorer.score(sample, with_pulls=is_chosen)
+        if isinstance(rate, str):
+            calibration = Calibration.measure(scored, prior, codes)
+            rate = calibration.rate
+        elif isinstance(rate, Rule):
+            rate = choose_rate(rate, scored, prior)
         typical = np.maximum(scored.squared_weights.mean(0), np.finfo(float).tiny)
         weights, kept = heeds(scored.squared_weights, typical), sample.values
         fit = ConjugateFit(
@@ -200,9 +198,13 @@ class ConjugatePosterior:
             _kept_codes=codes if isinstance(loss, KernelStein) else None,
             _kept=kept if isinstance(loss, KernelStein) else thinned(kept, kept[:0], 0),
             _typical_weight=typical,
+            _labels=sample.labels,
+            _is_present=sample.is_present,
             _columns=sample.columns,
         )
-        fit._law  # noqa: B018 (an undetermined posterior is refused now, and not at first use)
+        gaussian = fit._law.gaussian  # An undetermined posterior is refused now, not at first use.
+        if region.test is not None:
+            fit = replace(fit, _region=pinned(region, gaussian))
         self._warn(weights, scorer.size if is_chosen else None)
         return fit
 
@@ -210,11 +212,7 @@ class ConjugatePosterior:
         if self.clusters is None:
             return None
         codes = sample.cluster_codes(self.clusters)
-        if (count := codes.max() + 1) < MIN_CLUSTERS:
-            raise ValueError(
-                f"`clusters` has {count} distinct labels, and needs at least {MIN_CLUSTERS}. With "
-                "so few groups, fit each one by itself."
-            )
+        check_enough(codes, "fit each one by itself")
         return codes
 
     def _warn(self, weights: np.ndarray, num_calibrated: int | None) -> None:
@@ -224,7 +222,7 @@ class ConjugatePosterior:
         ):
             warn(
                 "many-outliers",
-                f"The automatic weight all but ignores {share:.0%} of the rows. Look at .weights. "
+                f"The automatic weight all but ignores {share:.0%} of the rows. Look at .outliers. "
                 "If they are not errors, give the loss a wider weight, such as pb.weights.IMQ.",
             )
         if num_calibrated and len(weights) < (

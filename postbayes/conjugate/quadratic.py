@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ import numpy as np
 
 from postbayes import progress
 from postbayes.caching import compiled
+from postbayes.closures import with_views
 from postbayes.compilation import Program
 from postbayes.conjugate.sample import Sample
 from postbayes.distributions.exponential import ExponentialFamily
@@ -68,12 +70,12 @@ class Scorer:
 
     @classmethod
     def of(cls, family: ExponentialFamily, loss: SteinLoss, box: Box, one: np.ndarray) -> Scorer:
-        weight = loss._weight
+        # A program keeps its example, and a view would keep all the rows alive.
+        weight, one = loss._weight, one.copy()
         if not (weight is None or isinstance(weight, Pytree)):
             with calling("weight", one.shape):
-                weight = Program.trace(lambda x: jnp.asarray(loss._weight(x)), one)
-        # A new function each time, since JAX would reuse its trace of the same one.
-        scorer = cls(Program.trace(lambda x: family._terms(x), one), weight, loss, box)
+                weight = Program.trace(partial(_weight_at, weight), one)
+        scorer = cls(Program.trace(family._terms, one), weight, loss, box)
         if not 0 < scorer.size <= MAX_PARAMETERS:
             raise ValueError(
                 f"`statistic` must give from 1 to {MAX_PARAMETERS:,} numbers; got {scorer.size:,}."
@@ -125,6 +127,10 @@ class Scorer:
 
 
 _features = compiled(features)
+
+
+def _weight_at(weight: Callable[[jax.Array], Any], x: jax.Array) -> jax.Array:
+    return jnp.asarray(with_views(weight)(x))
 
 
 def _dot(phi: np.ndarray, theta: np.ndarray) -> np.ndarray:

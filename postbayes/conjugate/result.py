@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from postbayes.alerts import warn
+from postbayes.clusters import read_clusters
 from postbayes.conjugate.calibration import Calibration
 from postbayes.conjugate.density import densities
 from postbayes.conjugate.gaussian import updated
@@ -24,7 +25,8 @@ from postbayes.inputs import check_count, check_result_size, in_float64, seed_wo
 from postbayes.losses.stein import KernelStein, SteinLoss
 from postbayes.plot.posterior import plot_density, plot_posterior
 from postbayes.posterior import MAX_REPR_ROWS, interval_tails, shown_table
-from postbayes.results import Result
+from postbayes.results import Result, fitting, read_only
+from postbayes.tables import Labels, read_array
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -57,6 +59,8 @@ class ConjugateFit(Result):
         The complete rows that it has seen, over all updates.
     weights : numpy.ndarray, or pandas with the data's index
         How far the loss heeded each row of the latest `x`, from 0 to 1. A missing row has 0.
+    warnings : tuple of PostBayesWarning
+        Those that the first fit and its updates gave.
 
     Examples
     --------
@@ -83,6 +87,8 @@ class ConjugateFit(Result):
     _kept: np.ndarray
     _kept_codes: np.ndarray | None
     _typical_weight: np.ndarray
+    _labels: Labels
+    _is_present: np.ndarray
     _columns: tuple[str, ...] | None = None
     _ignored_run: int = 0
 
@@ -109,6 +115,21 @@ class ConjugateFit(Result):
         return self._law.moments[1].copy()
 
     @property
+    def outliers(self) -> np.ndarray:
+        """The 0-based rows of the latest `x` that the loss all but ignored: a weight below 0.01.
+
+        Under the automatic weight, a Normal's row must lie about 4.4 sds out. The rule looks at
+        the bulk of the data and not at the fitted family, so it also flags the far end of a long
+        tail that is real. A missing row is no outlier, and a loss with no weight flags none.
+        """
+        return read_only(np.flatnonzero(self._is_present & (np.asarray(self.weights) < IGNORED)))
+
+    @property
+    def outlier_labels(self) -> pd.Index:
+        """The `outliers` by their labels in the data's index, or by position if it had none."""
+        return self._labels.at(self.outliers)
+
+    @property
     def samples(self) -> dict[str, np.ndarray]:
         """``{"theta": fit.sample()}``, which is how ``pb.diagnostics.coverage`` reads a fit."""
         return {"theta": self.sample()}
@@ -118,7 +139,7 @@ class ConjugateFit(Result):
         """The same fit with no constraint, whose `mean` and `cov` are the Gaussian's."""
         return replace(self, _region=Region.read(None, self._scorer.size))
 
-    @in_float64
+    @fitting
     def update(self, x: Any, *, clusters: Any = None) -> ConjugateFit:
         """A new fit that has also seen `x`: one observation, or several. This one is unchanged.
 
@@ -131,19 +152,22 @@ class ConjugateFit(Result):
         The calibration of "auto" goes on learning. Score matching measures each row's gradient
         when it arrives, so the widths are close to those of one fit, and not equal to them.
 
+        If the first fit had a table, the columns of a new one are matched by name.
+
         If the first fit had `clusters`, label the new rows too. Give each cluster whole, in one
         call: a label that comes again in a later call starts a new cluster.
         """
-        sample = Sample.read(x, self._kept.shape[1:], self._columns or self.family.names)
+        sample = Sample.read(x, self._kept.shape[1:], self.family.names, self._columns)
         sample.check_inside(self._scorer.box)
+        latest: dict[str, Any] = {"_labels": sample.labels, "_is_present": sample.is_present}
         if not (count := len(sample.values)):
-            return replace(self, weights=sample.labeled(np.zeros(0)))
+            return replace(self, weights=sample.labeled(np.zeros(0)), **latest)
         codes = self._new_codes(sample, clusters)
         calibration, kept_codes = self._calibration, self._kept_codes
         if isinstance(self.loss, KernelStein):
             self._scorer.check(sample)
             kept = np.concatenate([self._kept, sample.values])
-            whole = Sample(kept, np.ones(len(kept), bool), None)
+            whole = Sample(kept, np.ones(len(kept), bool))
             scored = self._scorer.score(whole, with_pulls=calibration is not None)
             quadratic = scored.quadratic
             if kept_codes is not None and codes is not None:
@@ -167,6 +191,7 @@ class ConjugateFit(Result):
             _kept=kept,
             _kept_codes=kept_codes,
             _ignored_run=self._extended_run(weights),
+            **latest,
         )
 
     def _new_codes(self, sample: Sample, clusters: Any) -> np.ndarray | None:
@@ -175,7 +200,10 @@ class ConjugateFit(Result):
             raise ValueError(
                 "Give `clusters` to `update` if the first fit had them, and not otherwise."
             )
-        return sample.cluster_codes(clusters) if has_clusters else None
+        if not has_clusters:
+            return None
+        is_lone_label = np.ndim(clusters) == 0 and len(sample.is_present) == 1
+        return sample.cluster_codes(read_clusters([clusters] if is_lone_label else clusters))
 
     def _extended_run(self, weights: np.ndarray) -> int:
         heeded = np.flatnonzero(weights >= IGNORED)
@@ -225,11 +253,9 @@ class ConjugateFit(Result):
                 f"`pdf` needs scalar observations, and these have shape {self._kept.shape[1:]}. "
                 "The unnormalised density is fit.family(fit.mean).log_density(x)."
             )
-        points, size = np.array(x, float), self._scorer.size
-        thetas = self.mean if theta is None else np.atleast_1d(np.array(theta, float))
-        if not np.isfinite(points).all():
-            raise ValueError("`x` must hold finite numbers.")
-        if thetas.shape[-1] != size or not thetas.size or not np.isfinite(thetas).all():
+        points, size = read_array("x", x, gaps=False).reshape(np.shape(x)), self._scorer.size
+        thetas = self.mean if theta is None else read_array("theta", theta, gaps=False)
+        if thetas.shape[-1] != size:
             raise ValueError(f"`theta` must have {size} finite numbers in its last axis.")
         check_result_size("The densities", thetas.size // size * points.size, "Ask for fewer.")
         scorer, stack = self._scorer, thetas.reshape(-1, size)
@@ -250,8 +276,8 @@ class ConjugateFit(Result):
         figure = plot_posterior(
             samples if len(samples) == draws.shape[1] <= MAX_PANELS else {"theta": draws},
             weights,
-            {},
-            {"x": np.ones(len(self.weights), bool)},
+            {"x": self.outliers},
+            {"x": self._is_present},
             {},
             spare_lines=int(is_scalar),
         )
@@ -268,6 +294,8 @@ class ConjugateFit(Result):
             f"{kind} posterior: {self.num_rows} rows{rate}",
             f"Loss: {self.loss!r}",
         ]
+        if count := len(self.outliers):
+            notes.append(f"Outliers: {count} of the latest {len(self.weights)} rows; see .outliers")
         if (size := self._scorer.size) > MAX_REPR_ROWS:
             notes.append(f"The first {MAX_REPR_ROWS} of {size} parameters; see .summary()")
         return shown_table(self.summary()), notes

@@ -3,51 +3,54 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from postbayes.alerts import warn
-from postbayes.arguments import Arguments
+from postbayes.clusters import as_codes, check_no_gaps, matched_to
+from postbayes.design import column_names
 from postbayes.distributions.supports import Box
+from postbayes.tables import Labels, as_pandas, read_array, with_columns
 
 
 class Sample(NamedTuple):
-    """The complete rows, their places among all the rows, and any pandas index."""
+    """The complete rows, their places among all the rows, and the labels of rows and columns."""
 
     values: np.ndarray
     is_present: np.ndarray
-    labels: Any
+    labels: Labels = Labels()
     columns: tuple[str, ...] | None = None
 
     @classmethod
-    def read(cls, x: Any, event_shape: tuple[int, ...] | None, names: Any = None) -> Sample:
+    def read(
+        cls,
+        x: Any,
+        event_shape: tuple[int, ...] | None,
+        names: Sequence[str] | None = None,
+        fitted_columns: tuple[str, ...] | None = None,
+    ) -> Sample:
         """With no `event_shape`, the first axis holds the rows and the rest one observation.
 
-        A table whose columns are the first of `names` is put into their order.
+        A table must have any `fitted_columns`. Failing those, a table whose columns are the first
+        of the family's `names` is put into their order.
         """
-        columns = None
-        if hasattr(x, "iloc") and (x.ndim == 2 or x.shape == event_shape):
-            columns = tuple(map(str, x.keys()))
-            wanted = tuple(names or ())[: len(columns)]
-            if sorted(wanted) == sorted(set(columns)):
-                x, columns = x.take(list(map(columns.index, wanted)), axis=x.ndim - 1), wanted
-        arguments = Arguments.read(lambda x: None, ([x] if np.isscalar(x) else x,), {})
-        if "x" not in arguments.arrays:
-            raise ValueError("`x` must hold numbers only, with one observation in each row.")
-        values, labels = np.atleast_1d(arguments.arrays["x"]).astype(float), None
+        table, columns = _named_table(x, event_shape), None
+        if table is not None:
+            columns = fitted_columns or _in_order(tuple(table.columns), names)
+            table = with_columns("x", table, columns)
+        values = read_array("x", x if table is None else table, gaps=True)
         shape = values.shape[1:] if event_shape is None else event_shape
-        if values.shape == shape:
-            values = values[None]
-        elif "x" in arguments.pandas:
-            labels = x.index
+        is_single = values.shape == shape or (table is not None and x.shape == shape)
+        labels = Labels() if is_single else Labels.of(x)
+        if is_single:
+            values = values.reshape(1, *shape)
         if values.shape[1:] not in (shape, (*shape, 1)) or not values.size:
             raise ValueError(
                 f"`x` must have one observation of shape {shape} in each row; got {values.shape}."
             )
         flat = values.reshape(len(values), -1)
-        if (is_infinite := np.isinf(flat).any(1)).any():
-            raise ValueError(f"`x` holds inf, first at row {is_infinite.argmax()}.")
         gaps = np.isnan(flat)
         is_present = ~gaps.any(1)
         if partial := np.sum(~is_present & ~gaps.all(1)):
@@ -76,36 +79,37 @@ class Sample(NamedTuple):
             )
 
     def cluster_codes(self, clusters: Any) -> np.ndarray:
-        """A number from 0 for each complete row's cluster, given a label for each of the rows."""
-        import pandas as pd
-
-        labels = np.atleast_1d(np.asarray(clusters, object))
-        if labels.shape != self.is_present.shape:
+        """A number from 0 for each complete row's cluster, given what `read_clusters` made."""
+        if clusters.shape != self.is_present.shape:
             raise ValueError(
                 f"`clusters` must hold a label for each of the {len(self.is_present)} rows of `x`; "
-                f"got shape {labels.shape}."
+                f"got shape {clusters.shape}."
             )
-        are_indexed = isinstance(clusters, pd.Series) and self.labels is not None
-        if are_indexed and not clusters.index.equals(self.labels):
-            raise ValueError(
-                "`clusters` and `x` have different indexes. Take the labels from the same table, "
-                "or pass them as an array to match them by position."
-            )
-        codes = np.asarray(pd.factorize(labels[self.is_present])[0])
-        if (codes < 0).any():
-            raise ValueError(
-                f"`clusters` has no label at row {self.position(codes.argmin())}. Give each such "
-                "row a label of its own."
-            )
-        return codes
+        labels = matched_to(clusters, self.labels.rows, "`x`")
+        check_no_gaps(labels, self.is_present)
+        return as_codes(labels[self.is_present])
 
     def labeled(self, weights: np.ndarray) -> Any:
         """One weight for each of the user's rows, with 0 where it is missing."""
         spread = np.zeros(len(self.is_present))
         spread[self.is_present] = weights
-        spread.flags.writeable = False
-        if self.labels is None:
-            return spread
-        import pandas as pd
+        return self.labels.on(spread, "weight")
 
-        return pd.Series(spread, self.labels, name="weight")
+
+def _named_table(x: Any, event_shape: tuple[int, ...] | None) -> Any:
+    """A DataFrame with text for column names, or None if `x` does not name its numbers.
+
+    A labelled column that is one observation, such as a table's row, names them in its index.
+    """
+    if (table := as_pandas(x, "x")) is None:
+        return None
+    if table.ndim == 1 and table.shape == event_shape and Labels.of(x).rows is not None:
+        table = table.to_frame().T
+    elif column_names(x) is None:
+        return None
+    return table.set_axis(list(map(str, table.columns)), axis=1)
+
+
+def _in_order(columns: tuple[str, ...], names: Sequence[str] | None) -> tuple[str, ...]:
+    wanted = tuple(names or ())[: len(columns)]
+    return wanted if sorted(wanted) == sorted(set(columns)) == sorted(columns) else columns

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-import jax
 import numpy as np
 from scipy.special import ndtr, ndtri, softmax
 
@@ -22,6 +21,16 @@ POOL_SIZE = 2**15
 
 MIN_ACCEPTANCE = 0.002
 MIN_EFFECTIVE = 500
+
+NUM_PROBES, WIDEST_PROBE = 512, 3.0
+"""A constraint that is a function is watched at this many draws, widened by up to this factor."""
+
+
+def pinned(region: Region, gaussian: Gaussian) -> Region:
+    """`region`, made to notice if its test later changes where this Gaussian has its mass."""
+    white = np.random.default_rng(0).normal(size=(NUM_PROBES, len(gaussian.mean)))
+    widths = np.linspace(1, WIDEST_PROBE, NUM_PROBES)[:, None]
+    return region.pinned_at(gaussian.mean + widths * white @ gaussian.factor.T)
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +126,5 @@ class Truncated:
             white, log_weights = self._tilting.propose(count, rng)
         draws = np.clip(mean + white @ factor.T, region.lower, region.upper)  # Against rounding.
         if region.test:
-            with jax.enable_x64(True):
-                log_weights[[not np.all(region.test(theta)) for theta in draws]] = -np.inf
+            log_weights[~region.passes(draws)] = -np.inf
         return draws, log_weights

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
+from postbayes.closures import with_views
+from postbayes.compilation import CHANGED
 from postbayes.distributions.intractable import unwrapped
 from postbayes.distributions.supports import bounds_of
+from postbayes.inputs import in_float64
 
 
 class Prior(NamedTuple):
@@ -61,17 +64,23 @@ def check_prior(prior: Any) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """A box, and perhaps a test that θ must pass too."""
+    """A box, and perhaps a test that θ must pass too.
+
+    The test is any Python function, so it cannot be traced and kept. Its `verdicts` on some
+    `probes` are kept instead, to notice if it changes.
+    """
 
     lower: np.ndarray
     upper: np.ndarray
     test: Callable[[np.ndarray], Any] | None = None
+    probes: np.ndarray | None = None
+    verdicts: np.ndarray | None = None
 
     @classmethod
     def read(cls, constraint: Any, size: int) -> Region:
         ends = np.array([np.full(size, -np.inf), np.full(size, np.inf)])
         if callable(constraint) and not isinstance(constraint, constraints.Constraint):
-            return cls(*ends, constraint)  # type: ignore[call-arg]
+            return cls(ends[0], ends[1], constraint)
         is_list = isinstance(constraint, list | tuple)
         if is_list and len(constraint) != size:
             raise ValueError(
@@ -88,6 +97,22 @@ class Region:
         if not (ends[0] < ends[1]).all():
             raise ValueError("`constraint` must have each lower bound below its upper bound.")
         return cls(*ends)
+
+    def pinned_at(self, probes: np.ndarray) -> Region:
+        """A region that refuses to go on once its test judges one of these θ differently."""
+        return replace(self, probes=probes, verdicts=_passes(self.test, probes))
+
+    def passes(self, thetas: np.ndarray) -> np.ndarray:
+        """Whether each θ passes the test."""
+        if self.probes is not None and (_passes(self.test, self.probes) != self.verdicts).any():
+            raise ValueError(CHANGED.format("The `constraint`"))
+        return _passes(self.test, thetas)
+
+
+@in_float64
+def _passes(test: Any, thetas: np.ndarray) -> np.ndarray:
+    test = with_views(test)
+    return np.array([bool(np.all(test(theta))) for theta in thetas.copy()])
 
 
 def _bounds(constraint: Any) -> tuple[Any, Any]:

@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
+import polars as pl
 import pytest
+import xarray as xr
 
 import postbayes as pb
 from postbayes.losses import KernelStein, ScoreMatching
@@ -97,12 +99,24 @@ def test_clusters_may_arrive_in_a_stream(loss):
         start.update(x[400:])
 
 
+def test_cluster_labels_come_from_any_library_and_a_missing_row_needs_none():
+    x, labels = clustered(0)
+    x[0], names = np.nan, [None, *map(str, labels[1:])]
+    expected = fit(GAUSSIAN, x, clusters=labels)
+    rows = pd.Series(x, range(5, 805))
+    for each in names, pl.Series(names), pl.DataFrame({"school": names}), xr.DataArray(labels):
+        np.testing.assert_allclose(fit(GAUSSIAN, rows, clusters=each).cov, expected.cov)
+    assert expected.update(1.0, clusters="new").num_rows == 800
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"clusters": np.arange(59)}, "each of the 60 rows"),
         ({"clusters": np.arange(60) % 2}, "at least 3"),
-        ({"clusters": [*range(59), None]}, "no label at row 59"),
+        ({"clusters": [*range(59), None]}, "no label at position 59"),
+        ({"clusters": [*"abc" * 19, "a", "b", np.nan]}, "no label at position 59"),
+        ({"clusters": xr.DataArray(range(60), {"row": range(1, 61)})}, "different indexes"),
         ({"clusters": pd.Series(range(60), range(1, 61))}, "different indexes"),
         ({"clusters": np.arange(60), "learning_rate": 1.0}, "needs learning_rate"),
     ],

@@ -3,18 +3,23 @@
 import datetime
 import logging
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
+import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
+from threadpoolctl import threadpool_info, threadpool_limits
 from tinygp import GaussianProcess, kernels
 from tinygp.kernels import quasisep
 
@@ -217,6 +222,69 @@ def test_tables_are_matched_by_name():
         fit.predict(other[["size"]])
 
 
+def test_polars_columns_and_dates():
+    x = np.arange(40.0)
+    y = 0.2 * x + 0.1 * np.random.default_rng(0).normal(size=40)
+    days = np.datetime64("2020-01-01") + x.astype(int)
+    table = pl.DataFrame({"day": days, "x": x, "y": y})
+    expected = GP.fit(x, y).predict(x)
+    assert_allclose(GP.fit(table["x"], table["y"]).predict(table["x"]), expected)
+    dated = GP.fit(table.select("day"), table["y"])
+    for new in table, table["day"], days:
+        assert_allclose(dated.predict(new), expected)
+
+
+def test_xarray_has_labels_only_where_it_has_coordinates():
+    X, y = surface(40)
+    y[3] += 9
+    named = xr.DataArray(X, {"row": np.arange(100, 140), "input": ["a", "b"]})
+    fit = GP.fit(named, y)
+    assert fit.outlier_labels.tolist() == [103]
+    for new in named.sel(input=["b", "a"]), xr.DataArray(X):
+        assert_allclose(fit.predict(new), fit.predict(X))
+
+
+NUMBERS = np.ones(1)
+
+
+def bump(a, b):
+    return jnp.exp(-jnp.sum((a - b) ** 2 / NUMBERS))
+
+
+@pytest.mark.parametrize("inducing", [None, 9])
+def test_a_fit_keeps_the_kernel_that_it_had(inducing, monkeypatch):
+    X, y = surface(20)
+    method = fixed(kernels.Custom(bump), inducing=inducing)
+    expected, fit = method.fit(X, y).predict(X), method.fit(X, y)
+    stored = pickle.dumps(fit)
+    assert_array_equal(pickle.loads(stored).predict(X), expected)
+    monkeypatch.setitem(globals(), "NUMBERS", 9 * NUMBERS)
+    assert_array_equal(fit.predict(X), expected)
+    assert not np.allclose(method.fit(X, y).predict(X), expected)
+    with pytest.raises(ValueError, match="no longer computes"):
+        pickle.loads(stored)
+
+
+def test_a_changed_mean_is_refused():
+    (X, y), slopes = surface(20), np.ones(2)
+    fit = fixed(pb.kernels.RBF(1.0), mean=lambda X: X @ slopes).fit(X, y)
+    expected = fixed(pb.kernels.RBF(1.0)).fit(X, y - X.sum(1)).leave_one_out()[0] + X.sum(1)
+    slopes[0] = 2
+    assert_allclose(fit.leave_one_out()[0], expected)
+    for verb in fit.predict, fit.sample:
+        with pytest.raises(ValueError, match="`mean` no longer computes"):
+            verb(X)
+
+
+def test_fits_in_threads_leave_blas_as_it_was():
+    X, y = surface(40)
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(2) as pool:
+        before = [each["num_threads"] for each in threadpool_info()]
+        fits = list(pool.map(lambda _: GP.fit(X, y), range(6)))
+        assert [each["num_threads"] for each in threadpool_info()] == before
+    assert len({fit.noise_var for fit in fits}) == 1
+
+
 def test_degenerate_data():
     x = np.arange(20.0)
     assert_allclose(GP.fit(x, np.full(20, 3)).predict([4.5])[0], 3)
@@ -237,6 +305,8 @@ def test_refusals():
             pd.DataFrame({"name": list("abc")}), y[:3]
         ),
         "different orders": lambda: GP.fit(pd.DataFrame(X), pd.Series(y)[::-1]),
+        "different indexes": lambda: GP.fit(pd.DataFrame(X)[1:], pd.Series(y)[:-1]),
+        "lazy table": lambda: GP.fit(pl.DataFrame(X).lazy(), y),
         "this fit needs 3": lambda: GP.fit([1, 2], [1, 2]),
         "`kernel` must be": lambda: pb.RobustGP(kernel=sk.RBF()).fit(X, y),
         "takes one input": lambda: pb.RobustGP(kernel=quasisep.Exp(1.0)).fit(X, y),

@@ -1,6 +1,7 @@
 """The closed form, against its authors' numbers, NUTS, and the loss that it claims to be."""
 
 import json
+import pickle
 from pathlib import Path
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
+import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -282,6 +284,57 @@ def test_columns_go_by_name():
     unnamed = fit(pb.families.exponential_graph(3), table, constraint=None)
     for new, same in (mixed, table), (mixed.iloc[0], table.iloc[0]):
         np.testing.assert_allclose(unnamed.update(new).mean, plain.update(same.to_numpy()).mean)
+
+
+def test_an_update_needs_the_columns_of_the_first_fit():
+    table = pd.DataFrame(np.random.default_rng(0).exponential([1, 10], (99, 2)), columns=[*"ab"])
+    start = fit(pb.families.exponential_graph(2), table, constraint=None)
+    wider = pl.DataFrame({"note": ["text"] * 99, "b": table.b.to_numpy(), "a": table.a.to_numpy()})
+    np.testing.assert_allclose(start.update(wider).mean, start.update(table).mean)
+    one = start.update(pl.Series([1.0, 10.0]))
+    np.testing.assert_allclose(one.mean, start.update([1.0, 10.0]).mean)
+    with pytest.raises(ValueError, match="lacks the column 'b'"):
+        start.update(table.rename(columns={"b": "c"}))
+
+
+def test_outliers_are_the_ignored_rows_of_the_latest_data():
+    result = fit(GAUSSIAN, pd.Series([np.nan, 99, *NORMAL_ROWS], range(10, 512)))
+    assert (result.outliers.tolist(), result.outlier_labels.tolist()) == ([1], [11])
+    assert result.update(pd.Series([3, None, -99], [*"abc"])).outlier_labels.tolist() == ["c"]
+    assert result.update(np.nan).outliers.size == 0
+
+
+def test_an_update_keeps_the_earlier_warnings_and_adds_its_own():
+    with pytest.warns(pb.PostBayesWarning, match="needs 20 rows"):
+        start = fit(GAUSSIAN, NORMAL_ROWS[:10])
+    with pytest.warns(pb.PostBayesWarning, match="latest 20 rows"):
+        moved = start.update([1e3] * 20)
+    assert [each.code for each in moved.warnings] == ["learning-rate", "lost-track"]
+    assert moved.warnings[:1] == start.warnings
+
+
+def test_a_constraint_that_has_changed_is_refused():
+    limit = [0.25]
+    result = fit(GAUSSIAN, NORMAL_ROWS, constraint=lambda theta: theta[1] < limit[0])
+    draws = result.sample(50)
+    limit[0] = 0.26
+    for each in result, result.update(3.0):
+        with pytest.raises(ValueError, match="`constraint` no longer computes"):
+            each.sample(50)
+    limit[0] = 0.25
+    np.testing.assert_array_equal(result.sample(50), draws)
+
+
+def test_the_ready_made_families_pickle():
+    graph = pb.families.exponential_graph(2, log=True)
+    for law, x in [
+        (GAUSSIAN([1.0, 2.0]), 3.0),
+        (GAMMA([1.0, 2.0]), 3.0),
+        (graph([1.0, 2.0, 3.0]), [1.0, 2.0]),
+        (pb.families.conway_maxwell_poisson(4.0, 2.0), 3),
+        (pb.families.ising(2.0, (2,)), [1, -1]),
+    ]:
+        assert pickle.loads(pickle.dumps(law)).log_density(x) == law.log_density(x)
 
 
 def test_a_density_that_rounding_would_spoil_is_refused():

@@ -252,8 +252,10 @@ def test_calibration_recovers_a_common_factor():
 def test_a_third_of_the_rows_may_be_off_to_one_side_with_a_warning(shift):
     with pytest.warns(pb.PostBayesWarning, match="33% of the rows are flagged"):
         fit = Single(loss=pb.losses.GammaDivergence(0.3)).fit(
-            X, Y + shift * (np.arange(60) % 3 == 1)
+            X, pd.Series(Y + shift * (np.arange(60) % 3 == 1), range(100, 160))
         )
+    assert fit.outlier_labels.tolist() == list(range(101, 160, 3))
+    assert [each.code for each in fit.warnings] == ["many-outliers"]
     assert error(fit) < 0.08
 
 
@@ -305,6 +307,7 @@ def test_leave_one_out_is_a_refit_without_the_row():
         (lambda: GWI(hidden=[50, 10**6]), "hidden"),
         (lambda: Deep().fit(X[:4], Y[:4]), "4 observations"),
         (lambda: GWI().fit(X, Y[1:]), "each of the 60 rows"),
+        (lambda: GWI().fit(pd.Series(X)[1:], pd.Series(Y)[:-1]), "different indexes"),
         (lambda: Deep(batch_size=10**6).fit(*np.ones((2, 10**6))), "Lower `batch_size`"),
         (lambda: Single().fit(X, Y).sample(np.zeros(2001)), "at most 2,000"),
         (lambda: Single().fit(X, Y).predict(np.zeros((3, 2))), "like the training inputs"),

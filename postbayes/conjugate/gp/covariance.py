@@ -16,6 +16,7 @@ from jax.scipy.linalg import solve_triangular
 from tinygp import kernels
 
 from postbayes.kernels import RadialKernel, matern
+from postbayes.results import read_only
 
 HELD = ("order",)
 """A polynomial's order must stay whole."""
@@ -72,6 +73,11 @@ def is_linear_time(kernel: Any) -> bool:
     return isinstance(kernel, kernels.quasisep.Quasisep)
 
 
+def _own_copy(leaf: Any) -> Any:
+    """NumPy's, because a JAX array would lose its double precision on being unpickled."""
+    return read_only(np.array(leaf)) if isinstance(leaf, np.ndarray | jax.Array) else leaf
+
+
 @dataclass(frozen=True)
 class Tunable:
     """A kernel whose numbers are each multiplied by the exponential of a parameter.
@@ -85,6 +91,7 @@ class Tunable:
 
     @classmethod
     def of(cls, kernel: Any, *, is_default: bool = False) -> Tunable:
+        kernel = jax.tree.map(_own_copy, kernel)
         places, values = [], []
         leaves = jax.tree.leaves_with_path(kernel)
         has_roots = any(np.iscomplexobj(leaf) for _, leaf in leaves)  # CARMA derives its leaves.

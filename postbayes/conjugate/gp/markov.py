@@ -9,16 +9,20 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.closures import with_views
 from postbayes.compilation import Program
 from postbayes.conjugate.gp.solver import JITTER, Fitness, Problem
 from postbayes.conjugate.gp.tiles import Tiles
 from postbayes.loops import CHUNK_STEPS, SMALL, Recursion, matmul, outer
+
+if TYPE_CHECKING:
+    from postbayes.conjugate.gp.covariance import Tunable
 
 STEP = 1e-4
 """Of the central differences, which cost less here than a compiled derivative would."""
@@ -30,11 +34,15 @@ PRIOR_JITTER = 1e-10
 class Markov:
     tiles: Tiles
     X: np.ndarray
+    generators: Program
+
+    @classmethod
+    def of(cls, tiles: Tiles, X: np.ndarray) -> Markov:
+        function = functools.partial(_generators, tiles.tunable)
+        return cls(tiles, X, Program.trace(function, np.ones(tiles.tunable.size), 0.0, 0.0))
 
     def on(self, rows: np.ndarray) -> Markov:
-        subset = Markov(self.tiles, self.X[rows])
-        vars(subset)["_generators"] = self._generators
-        return subset
+        return Markov(self.tiles, self.X[rows], self.generators)
 
     def solve(self, problem: Problem) -> MarkovPosterior:
         return MarkovPosterior(self, problem)
@@ -67,12 +75,12 @@ class Markov:
 
     def forward(self, step: Any, numbers: np.ndarray, x: np.ndarray, *columns: np.ndarray) -> Any:
         """Run `step` along `x`, once for each row of `numbers`."""
-        size, numbers = self._generators.output_shapes[1].size, np.atleast_2d(numbers)
+        size, numbers = self.generators.output_shapes[1].size, np.atleast_2d(numbers)
         rows = [np.arange(len(x)) > 0, np.append(x[0], x[:-1]), x, *columns]
         rows = [np.repeat(numbers, len(x), 0), *(np.tile(row, len(numbers)) for row in rows)]
         recursion = Recursion(step, size <= SMALL, _with_generators)
         carry = np.zeros(size), np.zeros((size, size))
-        return recursion.run(self._generators, carry, rows, 3 * size * (size + 2))[1]
+        return recursion.run(self.generators, carry, rows, 3 * size * (size + 2))[1]
 
     def smooth(self, numbers: np.ndarray, x: np.ndarray, precisions: Any, targets: Any) -> Any:
         """The mean and variance of f at each of `x`, given the others. A gap has precision 0."""
@@ -83,19 +91,6 @@ class Markov:
             None, carry, rows, 3 * size * (size + 2)
         )[1]
         return moments[0][::-1], moments[1][::-1]
-
-    @functools.cached_property
-    def _generators(self) -> Program:
-        def generators(numbers: jax.Array, before: jax.Array, x: jax.Array) -> Any:
-            kernel = self.tiles.tunable.shape(numbers)
-            q = kernel.observation_model(x)
-            transition = kernel.transition_matrix(before, x) @ jnp.eye(len(q))
-            return transition, numbers[0] * (q @ kernel.stationary_covariance()), q
-
-        return Program.trace(generators, np.ones(self.tiles.tunable.size), 0.0, 0.0)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"tiles": self.tiles, "X": self.X}
 
 
 @dataclass(frozen=True)
@@ -128,6 +123,14 @@ class MarkovPosterior:
             errors = targets - prior[: len(noise)] - np.sqrt(noise) * rng.normal(size=len(noise))
             draw[:] = prior[len(noise) :] + self.predict(X, errors)[0]
         return result
+
+
+def _generators(tunable: Tunable, numbers: jax.Array, before: jax.Array, x: jax.Array) -> Any:
+    """A, p and q for the step from `before` to `x`."""
+    kernel = with_views(tunable).shape(numbers)
+    q = kernel.observation_model(x)
+    transition = kernel.transition_matrix(before, x) @ jnp.eye(len(q))
+    return transition, numbers[0] * (q @ kernel.stationary_covariance()), q
 
 
 def _with_generators(generators: Program, rows: Any) -> Any:

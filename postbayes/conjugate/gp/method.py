@@ -9,20 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from postbayes import progress
 from postbayes.alerts import warn
 from postbayes.conjugate.gp.dense import MAX_ROWS, Dense
 from postbayes.conjugate.gp.markov import Markov
+from postbayes.conjugate.gp.mean import PriorMean
 from postbayes.conjugate.gp.published import Published, weigh
-from postbayes.conjugate.gp.result import GPFit, Units, prior_mean
+from postbayes.conjugate.gp.result import GPFit
 from postbayes.conjugate.gp.reweighting import Reweighting
 from postbayes.conjugate.gp.search import Space, first_fit, problem_at
 from postbayes.conjugate.gp.solver import Solver
 from postbayes.conjugate.gp.sparse import Sparse, spread_points
 from postbayes.conjugate.gp.tiles import Tiles
-from postbayes.design import Design, read_targets
-from postbayes.inputs import check_count, check_positive, check_result_size, in_float64
-from postbayes.tables import Labels, rounding_variance
+from postbayes.design import Design, Targets
+from postbayes.inputs import check_count, check_positive, check_result_size
+from postbayes.results import fitting
+from postbayes.tables import rounding_variance
 from postbayes.threads import threads_for
 
 # Logs, in units of the spread of y. A given kernel's numbers move by factors up to e^REACH.
@@ -104,10 +105,11 @@ class RobustGP:
         if _is_auto(self.kernel) and not self.optimize:
             raise ValueError("optimize=False needs a `kernel`, since the default one is fitted.")
 
-    @in_float64
+    @fitting
     def fit(self, X: Any, y: Any) -> GPFit:
         """`X` is shaped (rows,) or (rows, inputs), and may hold dates. NaN in `y` is a gap."""
-        (design, inputs), values = Design.read(X), read_targets(X, y)
+        design, inputs = Design.read(X)
+        values, labels, name = Targets.read(X, y, len(inputs))
         rows = np.flatnonzero(~np.isnan(values))
         if len(rows) < (least := MIN_ROWS if self.optimize or _is_auto(self.noise_var) else 1):
             raise ValueError(f"`y` has {len(rows)} observations, and this fit needs {least}.")
@@ -115,14 +117,15 @@ class RobustGP:
         rows = rows[np.lexsort([values[rows], *inputs[rows].T[::-1]])]
         solver = self._solver(design, inputs[rows])
         mean = float(np.median(values[rows])) if _is_auto(self.mean) else self.mean
-        residuals = values[rows] - prior_mean(mean, solver.X)
-        units = Units(mean, self._spread(solver, residuals))
+        prior_mean = PriorMean.of(mean, inputs)
+        residuals = (values - prior_mean.values)[rows]
+        spread = self._spread(solver, residuals)
         with np.errstate(over="ignore"):
-            scaled = np.clip(residuals / units.spread, -FARTHEST, FARTHEST)
-        space = self._space(solver, units.spread, scaled, rounding_variance(values))
+            scaled = np.clip(residuals / spread, -FARTHEST, FARTHEST)
+        space = self._space(solver, spread, scaled, rounding_variance(values))
         side = 0 if isinstance(solver, Markov) else len(rows)
         try:
-            with progress.shown(self.progress), threads_for(side):
+            with threads_for(side):
                 point, problem, trust, cutoff = self._fitted(solver, space, scaled, residuals)
                 posterior = solver.solve(problem)
         except np.linalg.LinAlgError:
@@ -133,17 +136,17 @@ class RobustGP:
             ) from None
         weights = np.zeros(len(values))
         weights[rows] = np.sqrt(trust)
-        labels = Labels.of(y if hasattr(y, "iloc") else X)
         fit = GPFit(
-            float(np.exp(point[-1]) * units.spread**2),
-            mean,
-            labels.on(weights, "weight"),
+            noise_var=float(np.exp(point[-1]) * spread**2),
+            weights=labels.on(weights, "weight"),
             _posterior=posterior,
-            _units=units,
+            _prior_mean=prior_mean,
+            _spread=spread,
             _design=design,
             _data=(inputs, values, rows),
             _cutoff=cutoff,
-            _name=str(getattr(y, "name", None) or "y"),
+            _labels=labels,
+            _name=name,
         )
         self._warn(fit)
         return fit
@@ -190,13 +193,13 @@ class RobustGP:
                 'input, use kernel="auto" or one of tinygp.kernels.quasisep, for linear time.'
             )
         if is_exact:
-            return (Markov if is_linear else Dense)(tiles, X)
+            return Markov.of(tiles, X) if is_linear else Dense(tiles, X)
         is_count = isinstance(self.inducing, numbers.Integral)
-        count = min(self.inducing, n) if is_count else len(self.inducing)
+        given = None if is_count else design.encode("inducing", self.inducing)
+        count = min(self.inducing, n) if given is None else len(given)
         # A fit holds about four such matrices.
         check_result_size("The fit", 4 * max(n, count) * count, "Lower `inducing`.")
-        Z = spread_points(X, count) if is_count else design.encode("inducing", self.inducing)
-        return Sparse(tiles, X, Z)
+        return Sparse(tiles, X, spread_points(X, count) if given is None else given)
 
     def _spread(self, solver: Solver, residuals: np.ndarray) -> float:
         """A robust sd of y. Where most of it is one value, that of the rest, or else its size."""

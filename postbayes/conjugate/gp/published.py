@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.closures import with_views
 from postbayes.compilation import Program
 from postbayes.conjugate.gp.dense import DensePosterior
 from postbayes.conjugate.gp.search import FIRST_STEPS, Space, minimize, problem_at
@@ -23,6 +24,7 @@ CHUNK = 4096
 
 def weigh(weight: Any, residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """w², and the slope of its logarithm, at each residual from the prior mean."""
+    weight = with_views(weight)
 
     def with_slope(residual: jax.Array) -> Any:
         return jax.jvp(lambda r: jnp.asarray(weight(r), float).reshape(()), (residual,), (1.0,))

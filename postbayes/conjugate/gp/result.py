@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from postbayes.conjugate.gp.markov import MarkovPosterior
+from postbayes.conjugate.gp.mean import PriorMean
 from postbayes.design import Design
 from postbayes.inputs import check_count, check_result_size, in_float64, seed_words
 from postbayes.plot.regression import plot_curve, plot_predicted
-from postbayes.tables import read_array
+from postbayes.posterior import MAX_REPR_ROWS
+from postbayes.results import Result, read_only
+from postbayes.tables import Labels
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,34 +26,18 @@ MAX_JOINT_POINTS = 4000
 """Joint draws at more points than this need a covariance matrix that is slow to factorise."""
 
 
-class Units(NamedTuple):
-    """The solvers see (y − mean)/spread."""
-
-    mean: Any
-    spread: float
-
-
-def prior_mean(mean: Any, X: np.ndarray) -> Any:
-    if not callable(mean):
-        return mean
-    values = read_array("mean", mean(X), gaps=False)
-    if values.shape not in ((1,), (len(X),), (len(X), 1)):
-        raise ValueError(f"`mean` must return one number for each row; got shape {values.shape}.")
-    return values.ravel()
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class GPFit:
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class GPFit(Result):
     """The posterior over a function.
 
     Attributes
     ----------
     noise_var : float
         σ², the noise variance of a row with full weight.
-    mean : float or callable
-        The prior mean.
     weights : numpy.ndarray, or pandas with the data's index
         w for each row, and 0 at a gap. The row's noise variance was σ²/w².
+    warnings : tuple of PostBayesWarning
+        Those that the fit gave.
 
     Examples
     --------
@@ -67,21 +54,30 @@ class GPFit:
     """
 
     noise_var: float
-    mean: Any
     weights: Any
-    _posterior: Any = field(kw_only=True)
-    _units: Units = field(kw_only=True)
-    _design: Design = field(kw_only=True)
-    _data: tuple[np.ndarray, np.ndarray, np.ndarray] = field(kw_only=True)
-    _cutoff: float = field(kw_only=True)
-    _name: str = field(kw_only=True)
+    _posterior: Any  # Of (y − mean)/spread.
+    _prior_mean: PriorMean
+    _spread: float
+    _design: Design
+    _data: tuple[np.ndarray, np.ndarray, np.ndarray]
+    _cutoff: float
+    _labels: Labels
+    _name: str
+
+    @property
+    def mean(self) -> Any:
+        """The prior mean: a number or a function.
+
+        If the function later gives other values at the training inputs, the fit refuses to predict.
+        """
+        return self._prior_mean.given
 
     @property
     def kernel(self) -> Any:
         """The fitted kernel as tinygp's, in the data's units. Dates are days since the first."""
-        numbers = self._posterior.problem.numbers
+        numbers = self._posterior.problem.numbers.copy()
         shape = self._posterior.solver.tiles.tunable.shape(numbers)
-        factor = float(numbers[0] * self._units.spread**2)
+        factor = float(numbers[0] * self._spread**2)
         return shape if abs(factor - 1) < 1e-12 else factor * shape
 
     @property
@@ -92,15 +88,20 @@ class GPFit:
         function. The ordinary GP flags none.
         """
         if np.isinf(self._cutoff):
-            return np.zeros(0, int)
+            return read_only(np.zeros(0, int))
         means, variances = self.leave_one_out(noise=True)
-        return np.flatnonzero(np.abs(self._data[1] - means) > self._cutoff * np.sqrt(variances))
+        limits = self._cutoff * np.sqrt(variances)
+        return read_only(np.flatnonzero(np.abs(self._data[1] - means) > limits))
+
+    @property
+    def outlier_labels(self) -> pd.Index:
+        """The `outliers` by their labels in the data's index, or by position if it had none."""
+        return self._labels.at(self.outliers)
 
     @in_float64
     def predict(self, X: Any, *, noise: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """The mean and variance of f at each row of `X`. With `noise`, of a clean observation."""
-        inputs = self._design.encode("X", X)
-        return self._in_units(inputs, self._posterior.predict(inputs), noise)
+        return self._predict(self._design.encode("X", X), noise)
 
     def leave_one_out(self, *, noise: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """`predict` at each training row, from the other rows with their weights as they are."""
@@ -119,8 +120,8 @@ class GPFit:
             raise ValueError(
                 f"Joint draws take at most {MAX_JOINT_POINTS:,} rows of `X`, not {len(inputs):,}."
             )
-        draws = self._units.spread * self._posterior.sample(inputs, num_samples, rng)
-        draws += prior_mean(self.mean, inputs)
+        draws = self._spread * self._posterior.sample(inputs, num_samples, rng)
+        draws += self._prior_mean.at(inputs)
         return draws + np.sqrt(self.noise_var) * rng.normal(size=draws.shape) if noise else draws
 
     def summary(self) -> pd.Series:
@@ -134,7 +135,7 @@ class GPFit:
             name = jax.tree_util.keystr(paths[place]).lstrip(".")
             labels = columns if columns and value.shape == (len(columns),) else range(value.size)
             names += [f"{name}[{label}]" for label in labels] if value.ndim else [name]
-        values = np.sqrt(numbers[0]) * self._units.spread, *numbers[1:], np.sqrt(self.noise_var)
+        values = np.sqrt(numbers[0]) * self._spread, *numbers[1:], np.sqrt(self.noise_var)
         return pd.Series(values, [*names, "noise sd"], name="value")
 
     @in_float64
@@ -149,18 +150,20 @@ class GPFit:
             names = "predicted from the other rows", self._name
             return plot_predicted(self._held_out[0], y, is_outlier, names)
         grid = np.linspace(inputs.min(0), inputs.max(0), int(np.clip(len(y), 400, 4000)))
-        means, variances = self._in_units(grid, self._posterior.predict(grid), noise=False)
+        means, variances = self._predict(grid, noise=False)
         x, places = (design.decode(part[:, 0], 0) for part in (inputs, grid))
         return plot_curve(
             x, y, is_outlier, places, means, variances, (design.axis_name, self._name)
         )
 
-    def __repr__(self) -> str:
-        inputs, _, rows = self._data
-        return (
-            f"GPFit(rows={len(rows)}, inputs={inputs.shape[1]}, "
-            f"noise_var={self.noise_var:.3g}, outliers={len(self.outliers)})"
-        )
+    def _overview(self) -> tuple[pd.DataFrame, list[str]]:
+        (inputs, _, rows), table = self._data, self.summary().to_frame()
+        notes = [
+            f"GPFit(rows={len(rows)}, inputs={inputs.shape[1]}, outliers={len(self.outliers)})"
+        ]
+        if len(table) > MAX_REPR_ROWS:
+            notes.append(f"The first {MAX_REPR_ROWS} of {len(table)} numbers; see .summary()")
+        return table.head(MAX_REPR_ROWS), notes
 
     @functools.cached_property
     @in_float64
@@ -170,9 +173,12 @@ class GPFit:
         moments[:, rows] = self._posterior.held_out()
         if gaps.any():
             moments[:, gaps] = self._posterior.predict(inputs[gaps])
-        return np.array(self._in_units(inputs, moments, noise=False))
+        return np.array(self._in_units(self._prior_mean.values, moments, noise=False))
 
-    def _in_units(self, X: np.ndarray, moments: Any, noise: bool) -> tuple[Any, Any]:
-        (means, variances), spread = moments, self._units.spread
-        variances = spread**2 * np.maximum(variances, 0) + noise * self.noise_var
-        return prior_mean(self.mean, X) + spread * means, variances
+    def _predict(self, inputs: np.ndarray, noise: bool) -> tuple[Any, Any]:
+        return self._in_units(self._prior_mean.at(inputs), self._posterior.predict(inputs), noise)
+
+    def _in_units(self, prior_means: Any, moments: Any, noise: bool) -> tuple[Any, Any]:
+        means, variances = moments
+        variances = self._spread**2 * np.maximum(variances, 0) + noise * self.noise_var
+        return prior_means + self._spread * means, variances

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from postbayes.caching import compiled
+from postbayes.closures import with_views
 from postbayes.compilation import Program
 
 if TYPE_CHECKING:
@@ -21,12 +22,18 @@ SIDE, SMALL_SIDE = 256, 64
 
 
 class Tiles:
-    """`numbers` is as `Tunable.numbers` gives it. Inputs are shaped (rows, inputs)."""
+    """`numbers` is as `Tunable.numbers` gives it. Inputs are shaped (rows, inputs).
+
+    A result must never trace the user's kernel, which may have changed since the fit. It needs
+    only `diagonal`, which is traced at once, and `matrix` only if its fit has used that already.
+    """
 
     def __init__(self, tunable: Tunable, shape: tuple[int, ...], *, is_scalar: bool) -> None:
         self.side, num_inputs = SIDE if shape[0] > 2 * SMALL_SIDE else SMALL_SIDE, shape[1]
-        self.tunable, self._is_scalar = tunable, is_scalar
+        self.tunable = tunable
+        self._evaluate = functools.partial(_evaluate, tunable, is_scalar)
         self._examples = np.ones(tunable.size), *[np.zeros((self.side, num_inputs))] * 2
+        self._diagonal = Program.trace(self._evaluate, *self._examples[:2])
 
     def matrix(self, numbers: np.ndarray, a: np.ndarray, b: np.ndarray | None = None) -> np.ndarray:
         """k(a, b). With no `b`, only the lower triangle of k(a, a) is sure to be filled."""
@@ -75,20 +82,12 @@ class Tiles:
             for columns, second in others[: number + 1] if b is None else others:
                 yield rows, columns, first, second
 
-    def _evaluate(self, numbers: jax.Array, *tiles: jax.Array) -> jax.Array:
-        points = [tile[:, 0] if self._is_scalar else tile for tile in tiles]
-        return numbers[0] * self.tunable.shape(numbers)(*points)
-
     def _weighted_sum(self, slopes: jax.Array, numbers: jax.Array, *tiles: jax.Array) -> jax.Array:
         return jnp.sum(slopes * self._evaluate(numbers, *tiles))
 
     @functools.cached_property
     def _matrix(self) -> Program:
         return Program.trace(self._evaluate, *self._examples)
-
-    @functools.cached_property
-    def _diagonal(self) -> Program:
-        return Program.trace(self._evaluate, *self._examples[:2])
 
     @functools.cached_property
     def _gradient(self) -> Program:
@@ -102,7 +101,14 @@ class Tiles:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: v for name, v in vars(self).items() if not isinstance(v, Program)}
+        # Only a fit needs the gradients, and each program is traced again when it is unpickled.
+        gradients = "_gradient", "_diagonal_gradient"
+        return {name: value for name, value in vars(self).items() if name not in gradients}
+
+
+def _evaluate(tunable: Tunable, is_scalar: bool, numbers: jax.Array, *tiles: jax.Array) -> Any:
+    points = [tile[:, 0] if is_scalar else tile for tile in tiles]
+    return numbers[0] * with_views(tunable).shape(numbers)(*points)
 
 
 @compiled

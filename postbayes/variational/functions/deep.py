@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from postbayes import progress
 from postbayes.divergences import KL, Divergence, Renyi
 from postbayes.divergences.base import check_divergence
-from postbayes.inputs import check_count, in_float64, seed_words
+from postbayes.inputs import check_count, seed_words
 from postbayes.losses import NegLogLikelihood
+from postbayes.results import fitting
 from postbayes.threads import threads_for
 from postbayes.variational.functions.expectations import ClosedLoss, power_of
 from postbayes.variational.functions.options import check_options, check_step_size
@@ -97,13 +97,13 @@ class DeepGP:
                 "pb.GaussianWassersteinInference, and for any other, a network in pb.GVI."
             )
 
-    @in_float64
+    @fitting
     def fit(self, X: Any, y: Any) -> FunctionFit:
         """`X` is shaped (rows,) or (rows, inputs), and may hold dates. NaN in `y` is a gap."""
         rows = Rows.read(X, y, is_robust=power_of(self.loss) > 0)
         check_step_size(self, rows, self.num_layers * (self.num_inducing + rows.X.shape[1]))
         settings = Settings(self.loss, self.divergence, float(self.learning_rate), rows.least_noise)
-        with progress.shown(self.progress), threads_for(self.num_inducing):
+        with threads_for(self.num_inducing):
             stack, noise_var, trace = fit_stack(
                 rows,
                 settings,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 import jax
@@ -13,10 +13,12 @@ from jax.scipy.special import logsumexp
 
 from postbayes.alerts import warn
 from postbayes.caching import compiled
-from postbayes.design import read_targets
+from postbayes.design import Targets
 from postbayes.inputs import check_count, check_result_size, in_float64, seed_words
 from postbayes.plot.objective import plot_objective
 from postbayes.plot.regression import plot_curve, plot_predicted
+from postbayes.posterior import MAX_REPR_ROWS
+from postbayes.results import Result, read_only
 from postbayes.variational.functions.expectations import log_heed, power_of
 from postbayes.variational.functions.layers import Layer
 from postbayes.variational.functions.rows import Rows, in_blocks
@@ -44,8 +46,8 @@ class Belief(Protocol):
         """Its GP layers, and any other numbers for a summary."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class FunctionFit:
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class FunctionFit(Result):
     """A belief about a function, from `DeepGP` or `GaussianWassersteinInference`.
 
     Attributes
@@ -54,6 +56,8 @@ class FunctionFit:
         σ², the noise variance of a clean row.
     objective : numpy.ndarray
         The objective's estimate at each step, on the standardised data.
+    warnings : tuple of PostBayesWarning
+        Those that the fit gave.
 
     Examples
     --------
@@ -71,10 +75,10 @@ class FunctionFit:
 
     noise_var: float
     objective: np.ndarray
-    _belief: Belief = field(kw_only=True)
-    _rows: Rows = field(kw_only=True)
-    _power: float = field(kw_only=True)
-    _noise_var: float = field(kw_only=True)
+    _belief: Belief
+    _rows: Rows
+    _power: float
+    _noise_var: float
 
     @property
     def weights(self) -> Any:
@@ -90,10 +94,15 @@ class FunctionFit:
     def outliers(self) -> np.ndarray:
         """The 0-based rows that lie over four sds from the fit. The log loss flags none."""
         if not self._power:
-            return np.zeros(0, int)
+            return read_only(np.zeros(0, int))
         residuals, variances = self._residuals
         limits = OUTLIER_SDS * np.sqrt(variances + self._noise_var)
-        return np.flatnonzero(np.abs(residuals) > limits)
+        return read_only(np.flatnonzero(np.abs(residuals) > limits))
+
+    @property
+    def outlier_labels(self) -> pd.Index:
+        """The `outliers` by their labels in the data's index, or by position if it had none."""
+        return self._rows.labels.at(self.outliers)
 
     def predict(self, X: Any, *, noise: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """The mean and variance of f at each row of `X`. With `noise`, of a clean observation."""
@@ -106,7 +115,8 @@ class FunctionFit:
         A deep GP's predictive is not Gaussian, so this is more than `predict` tells.
         """
         rows = self._rows
-        inputs, values = rows.standardized(rows.design.encode("X", X)), read_targets(X, y)
+        inputs = rows.standardized(rows.design.encode("X", X))
+        values = Targets.read(X, y, len(inputs)).values
 
         def at(block: np.ndarray, targets: np.ndarray) -> jax.Array:
             return _log_density(*self._belief.components(block), self._noise_var, targets)
@@ -173,12 +183,12 @@ class FunctionFit:
         """The objective over the steps. The step size falls to 0 over their second half."""
         return plot_objective(self.objective)
 
-    def __repr__(self) -> str:
-        count, inputs = self._rows.X.shape
-        return (
-            f"FunctionFit(rows={count}, inputs={inputs}, noise_var={self.noise_var:.3g}, "
-            f"outliers={len(self.outliers)})"
-        )
+    def _overview(self) -> tuple[pd.DataFrame, list[str]]:
+        (count, inputs), table = self._rows.X.shape, self.summary().to_frame()
+        notes = [f"FunctionFit(rows={count}, inputs={inputs}, outliers={len(self.outliers)})"]
+        if len(table) > MAX_REPR_ROWS:
+            notes.append(f"The first {MAX_REPR_ROWS} of {len(table)} numbers; see .summary()")
+        return table.head(MAX_REPR_ROWS), notes
 
     @functools.cached_property
     def _residuals(self) -> tuple[np.ndarray, np.ndarray]:
@@ -212,8 +222,8 @@ def finished(
 ) -> FunctionFit:
     """The result, with a warning if it looks wrong."""
     fit = FunctionFit(
-        float(noise_var * rows.units.spread**2),
-        trace,
+        noise_var=float(noise_var * rows.units.spread**2),
+        objective=trace,
         _belief=belief,
         _rows=rows,
         _power=float(power_of(method.loss)),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from postbayes.design import Design, read_targets
+from postbayes.design import Design, Targets
 from postbayes.tables import Labels, rounding_variance
 
 MIN_ROWS = 5
@@ -62,7 +62,8 @@ class Rows:
 
     @classmethod
     def read(cls, X: Any, y: Any, *, is_robust: bool) -> Rows:
-        (design, inputs), values = Design.read(X), read_targets(X, y)
+        design, inputs = Design.read(X)
+        values, labels, name = Targets.read(X, y, len(inputs))
         kept = np.flatnonzero(~np.isnan(values))
         if len(kept) < MIN_ROWS:
             raise ValueError(f"`y` has {len(kept)} observations, and this fit needs {MIN_ROWS}.")
@@ -80,8 +81,8 @@ class Rows:
             input_units,
             units,
             float(np.clip(rounding**2, LEAST_NOISE, 0.1).round(8)),
-            Labels.of(y if hasattr(y, "iloc") else X),
-            str(getattr(y, "name", None) or "y"),
+            labels,
+            name,
         )
 
     def standardized(self, inputs: np.ndarray) -> np.ndarray:

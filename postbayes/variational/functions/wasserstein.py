@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from postbayes import progress
 from postbayes.divergences import KL
-from postbayes.inputs import check_count, in_float64, seed_words
+from postbayes.inputs import check_count, seed_words
 from postbayes.losses import NegLogLikelihood
+from postbayes.results import fitting
 from postbayes.threads import threads_for
 from postbayes.variational.functions import bands, network, stack
 from postbayes.variational.functions.bands import Bands
@@ -121,12 +121,12 @@ class GaussianWassersteinInference:
             check_count("hidden", width, 1, MAX_WIDTH)
         object.__setattr__(self, "hidden", tuple(self.hidden))
 
-    @in_float64
+    @fitting
     def fit(self, X: Any, y: Any) -> FunctionFit:
         """`X` is shaped (rows,) or (rows, inputs), and may hold dates. NaN in `y` is a gap."""
         rows = Rows.read(X, y, is_robust=power_of(self.loss) > 0)
         check_step_size(self, rows, max(self.num_inducing, network.NUM_FOLDS * sum(self.hidden)))
-        with progress.shown(self.progress), threads_for(self.num_inducing):
+        with threads_for(self.num_inducing):
             return finished(self, rows, *self._fitted(rows))
 
     def _fitted(self, rows: Rows) -> tuple[Measure, float, np.ndarray]:
