@@ -265,6 +265,12 @@ def test_a_fit_keeps_the_kernel_that_it_had(inducing, monkeypatch):
         pickle.loads(stored)
 
 
+def test_a_kernel_may_have_run_in_single_precision():
+    with jax.enable_x64(False):
+        jax.jit(bump)(1.0, 2.0)
+    assert fixed(2 * kernels.Custom(bump)).fit(*surface(20)).outliers.size == 0
+
+
 def test_a_changed_mean_is_refused():
     (X, y), slopes = surface(20), np.ones(2)
     fit = fixed(pb.kernels.RBF(1.0), mean=lambda X: X @ slopes).fit(X, y)

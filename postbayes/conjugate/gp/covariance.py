@@ -15,6 +15,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from tinygp import kernels
 
+from postbayes.closures import with_views
 from postbayes.kernels import RadialKernel, matern
 from postbayes.results import read_only
 
@@ -121,3 +122,16 @@ class Tunable:
             leaves[place] = part.reshape(value.shape) if value.ndim else part[0]
             start += math.prod(value.shape)
         return jax.tree.unflatten(tree, leaves)
+
+    def for_tracing(self, numbers: Any) -> Any:
+        """`shape`, reading views of the user's arrays. `with_views` does not look into a kernel."""
+
+        def is_custom(part: Any) -> bool:
+            return type(part) is kernels.Custom
+
+        def viewing(part: Any) -> Any:
+            return (
+                kernels.Custom(with_views(part.function)) if is_custom(part) else with_views(part)
+            )
+
+        return jax.tree.map(viewing, self.shape(numbers), is_leaf=is_custom)

@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from postbayes.closures import with_views
 from postbayes.compilation import Program
 from postbayes.conjugate.gp.solver import JITTER, Fitness, Problem
 from postbayes.conjugate.gp.tiles import Tiles
@@ -127,7 +126,7 @@ class MarkovPosterior:
 
 def _generators(tunable: Tunable, numbers: jax.Array, before: jax.Array, x: jax.Array) -> Any:
     """A, p and q for the step from `before` to `x`."""
-    kernel = with_views(tunable).shape(numbers)
+    kernel = tunable.for_tracing(numbers)
     q = kernel.observation_model(x)
     transition = kernel.transition_matrix(before, x) @ jnp.eye(len(q))
     return transition, numbers[0] * (q @ kernel.stationary_covariance()), q

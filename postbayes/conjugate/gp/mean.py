@@ -29,6 +29,8 @@ class PriorMean(NamedTuple):
         return cls(given, inputs, _evaluate(given, inputs))
 
     def at(self, X: np.ndarray) -> Any:
+        if not callable(self.given):
+            return self.values
         changes = np.abs(_evaluate(self.given, self.inputs) - self.values)
         if changes.max() > ROUNDING * np.abs(self.values).max():
             raise ValueError(CHANGED.format("The function `mean`"))

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from postbayes.caching import compiled
-from postbayes.closures import with_views
 from postbayes.compilation import Program
 
 if TYPE_CHECKING:
@@ -108,7 +107,7 @@ class Tiles:
 
 def _evaluate(tunable: Tunable, is_scalar: bool, numbers: jax.Array, *tiles: jax.Array) -> Any:
     points = [tile[:, 0] if is_scalar else tile for tile in tiles]
-    return numbers[0] * with_views(tunable).shape(numbers)(*points)
+    return numbers[0] * tunable.for_tracing(numbers)(*points)
 
 
 @compiled
