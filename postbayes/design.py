@@ -40,10 +40,10 @@ class Design:
             if has_dates and np.asarray(X).dtype.kind == "U":
                 raise ValueError(f"`{name}` holds text. Make it dates with pandas.to_datetime.")
             columns = list(read_rows(name, X, gaps=False).T)
-        elif self.names is not None and column_names(X) is not None:
-            columns = _columns(with_columns(name, table, self.names))
-        else:
+        elif self.names is None or column_names(X) in (None, self.names):
             columns = _columns(table)
+        else:
+            columns = _columns(with_columns(name, table, self.names))
         if len(columns) != len(self.origins):
             raise ValueError(
                 f"`{name}` must have shape (rows, {len(self.origins)}), like the training inputs; "
@@ -96,7 +96,7 @@ def column_names(data: Any) -> tuple[Any, ...] | None:
     else:
         is_named = len(getattr(data, "shape", ())) == 2
     columns = Labels.of(data).columns if is_named else None
-    return None if columns is None else tuple(columns)
+    return None if columns is None else tuple(columns.tolist())
 
 
 def _as_table(name: str, X: Any) -> Any:
@@ -107,8 +107,8 @@ def _as_table(name: str, X: Any) -> Any:
     import pandas as pd
 
     if table is None:
-        table = X if np.ndim(X) else [X]
-    return pd.DataFrame(table)
+        return pd.DataFrame(X if np.ndim(X) else [X])
+    return table if table.ndim == 2 else table.to_frame()
 
 
 def _columns(table: Any) -> list[Any]:

@@ -36,16 +36,12 @@ class Sample(NamedTuple):
         A table must have any `fitted_columns`. Failing those, a table whose columns are the first
         of the family's `names` is put into their order.
         """
-        table, columns = _named_table(x, event_shape), None
-        if table is not None:
-            columns = fitted_columns or _in_order(tuple(table.columns), names)
-            table = with_columns("x", table, columns)
-        values = read_array("x", x if table is None else table, gaps=True)
+        values, columns = _read_by_name(x, event_shape, names, fitted_columns)
         shape = values.shape[1:] if event_shape is None else event_shape
-        is_single = values.shape == shape or (table is not None and x.shape == shape)
-        labels = Labels() if is_single else Labels.of(x)
-        if is_single:
-            values = values.reshape(1, *shape)
+        if values.shape == shape:
+            values, labels = values[None], Labels()
+        else:
+            labels = Labels.of(x)
         if values.shape[1:] not in (shape, (*shape, 1)) or not values.size:
             raise ValueError(
                 f"`x` must have one observation of shape {shape} in each row; got {values.shape}."
@@ -96,18 +92,26 @@ class Sample(NamedTuple):
         return self.labels.on(spread, "weight")
 
 
-def _named_table(x: Any, event_shape: tuple[int, ...] | None) -> Any:
-    """A DataFrame with text for column names, or None if `x` does not name its numbers.
+def _read_by_name(
+    x: Any,
+    event_shape: tuple[int, ...] | None,
+    names: Sequence[str] | None,
+    fitted_columns: tuple[str, ...] | None,
+) -> tuple[np.ndarray, tuple[str, ...] | None]:
+    """The numbers, and the names of their columns if they have any.
 
-    A labelled column that is one observation, such as a table's row, names them in its index.
+    A labelled column that is one observation, such as a table's row, has those in its index.
     """
-    if (table := as_pandas(x, "x")) is None:
-        return None
-    if table.ndim == 1 and table.shape == event_shape and Labels.of(x).rows is not None:
-        table = table.to_frame().T
-    elif column_names(x) is None:
-        return None
-    return table.set_axis(list(map(str, table.columns)), axis=1)
+    shape = getattr(x, "shape", ())
+    is_one_row = len(shape) == 1 and shape == event_shape
+    if (found := Labels.of(x).rows if is_one_row else column_names(x)) is None:
+        return read_array("x", x, gaps=True), None
+    own = tuple(map(str, found))
+    if (columns := fitted_columns or _in_order(own, names)) == own:
+        return read_array("x", x, gaps=True), columns
+    table = as_pandas(x).to_frame().T if is_one_row else as_pandas(x)
+    values = read_array("x", with_columns("x", table.set_axis(own, axis=1), columns), gaps=True)
+    return values[0] if is_one_row else values, columns
 
 
 def _in_order(columns: tuple[str, ...], names: Sequence[str] | None) -> tuple[str, ...]:
