@@ -50,5 +50,5 @@ sphinx:
       navbar_persistent: []  # or the menu button is dead on a phone
     napoleon_use_ivar: true
     napoleon_use_rtype: false
-    nb_ipywidgets_js: {}  # or a progress bar that never showed makes its page fetch two scripts
+    nb_ipywidgets_js: {}  # or NumPyro's progress bar makes its page fetch two scripts
     nb_merge_streams: true

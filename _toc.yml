@@ -38,6 +38,7 @@ parts:
     chapters:
       - file: book/reference/your_own_model
       - file: book/reference/coming_from
+      - file: book/reference/results
       - file: book/reference/api
       - file: book/reference/combinations
       - file: book/reference/devices

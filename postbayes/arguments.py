@@ -16,6 +16,7 @@ from postbayes import frames
 from postbayes.tables import (
     Labels,
     as_pandas,
+    column_names,
     first_position,
     read_numbers,
     why_not_numbers,
@@ -114,7 +115,11 @@ class Arguments:
     @property
     def columns(self) -> dict[str, list[Any] | None]:
         """The names of each table's columns, and None for a Series."""
-        return {k: list(t.columns) if t.ndim == 2 else None for k, t in self.pandas.items()}
+        return {
+            label: list(table.columns) if table.ndim == 2 else None
+            for label, table in self.pandas.items()
+            if table.ndim == 1 or column_names(self.natives.get(label, table)) is not None
+        }
 
     @property
     def plain_arrays(self) -> dict[str, np.ndarray]:
@@ -214,7 +219,7 @@ def like_fitted(columns: Mapping[str, Any], form: Form) -> Callable[[str, Any], 
         names, table = columns[label], as_pandas(value, label)
         if table is None:
             return value if form.tables == "arrays" else _as_table(value, names)
-        if names is None or table.ndim == 1 or list(table.columns) == names:
+        if names is None or column_names(value) in (None, tuple(names)):
             return value
         if form.tables != "arrays":
             # A model that reads columns by name may not need them all, such as the observed one.

@@ -9,13 +9,14 @@ user's own compiled code is not touched.
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 
-MAX_PROGRAMS: float = 200
-"""About ten default fits' worth, each of a new model or size."""
+MAX_PROGRAMS: float = 128
+"""About a dozen fits' worth, each of a new model or size."""
 
 
 class _Cache:
@@ -51,3 +52,4 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
 
 def forget_compiled_code() -> None:
     _cache.functions, _cache.num_programs = {}, 0
+    gc.collect()  # A compiled function refers to itself, so only this frees it.

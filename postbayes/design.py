@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from postbayes.tables import Labels, as_pandas, check_same_rows, read_array, read_rows, with_columns
+from postbayes.tables import (
+    Labels,
+    as_pandas,
+    check_same_rows,
+    column_names,
+    read_array,
+    read_rows,
+    with_columns,
+)
 
 
 @dataclass(frozen=True)
@@ -87,16 +95,6 @@ class Targets(NamedTuple):
         check_same_rows({"X": of_inputs.rows, "y": own.rows})
         name = None if own.columns is None else own.columns[0]
         return cls(values.ravel(), of_inputs if own.rows is None else own, str(name or "y"))
-
-
-def column_names(data: Any) -> tuple[Any, ...] | None:
-    """Those of a table. An xarray array has them only if its last dimension has coordinates."""
-    if hasattr(data, "dims") and hasattr(data, "indexes"):
-        is_named = len(data.dims) == 2 and data.dims[1] in data.indexes
-    else:
-        is_named = len(getattr(data, "shape", ())) == 2
-    columns = Labels.of(data).columns if is_named else None
-    return None if columns is None else tuple(columns.tolist())
 
 
 def _as_table(name: str, X: Any) -> Any:

@@ -100,6 +100,16 @@ class Labels(NamedTuple):
             raise ValueError(f"The dates of `{name}` are not in order. Call .sort_index() first.")
 
 
+def column_names(data: Any) -> tuple[Any, ...] | None:
+    """Those of a table. An xarray array has them only if its last dimension has coordinates."""
+    if hasattr(data, "dims") and hasattr(data, "indexes"):
+        is_named = len(data.dims) == 2 and data.dims[1] in data.indexes
+    else:
+        is_named = len(getattr(data, "shape", ())) == 2
+    columns = Labels.of(data).columns if is_named else None
+    return None if columns is None else tuple(columns.tolist())
+
+
 def check_same_rows(indexes: Mapping[str, Any]) -> None:
     """Refuse to pair inputs whose row labels disagree. An input with none has None."""
     labeled = [(name, index) for name, index in indexes.items() if index is not None]

@@ -181,7 +181,7 @@ CASES = {
     "`constraint` lists 1": lambda: conjugate(constraint=[constraints.positive]),
     "bounds of shape": lambda: conjugate(constraint=constraints.greater_than(np.zeros(3))),
     "lower bound below": lambda: conjugate(constraint=constraints.interval(1, 0)),
-    "`x` must hold finite": lambda: conjugate().pdf([np.nan]),
+    "`x` holds nan": lambda: conjugate().pdf([np.nan]),
     "`theta` must have 2": lambda: conjugate().pdf(X, np.ones(3)),
     # Gaussian processes
     "`mean` must be": lambda: gp(mean="median"),

@@ -70,7 +70,7 @@ class ConjugatePosterior:
         own, and None allows all. Bounds work however little mass they hold (Botev, 2017). A
         function works by plain rejection, and the fit refuses to use it if it is seen to change.
     progress : bool
-        Whether a stage that lasts over three seconds shows a progress bar.
+        Whether to show a line of progress while it works.
 
     Notes
     -----

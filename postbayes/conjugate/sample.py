@@ -10,9 +10,8 @@ import numpy as np
 
 from postbayes.alerts import warn
 from postbayes.clusters import as_codes, check_no_gaps, matched_to
-from postbayes.design import column_names
 from postbayes.distributions.supports import Box
-from postbayes.tables import Labels, as_pandas, read_array, with_columns
+from postbayes.tables import Labels, as_pandas, column_names, read_array, with_columns
 
 
 class Sample(NamedTuple):

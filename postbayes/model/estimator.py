@@ -28,8 +28,9 @@ class ModelEstimator(Generic[R]):
 
         Returns
         -------
-        result
-            Of the kind that this class's description names.
+        Posterior
+            Or the kind of it that the method makes. `OptimisticLikelihood` gives an
+            `OptimisticFit`.
 
         Raises
         ------

@@ -31,7 +31,8 @@ class VariationalPosterior(DeferredPosterior):
     params : dict
         The parameters of your own guide, as ``SVI`` would give them. For a built-in one, "loc" and
         "scale" are dicts by site of the means and sds, in NumPyro's unconstrained coordinates. A
-        full-rank one adds "scale_tril", for the flattened sites in the model's order.
+        full-rank one adds "scale_tril", for the flattened sites in the model's order. The
+        model's own ``numpyro.param`` sites are here too, as they were trained.
 
     Examples
     --------

@@ -58,7 +58,7 @@ class DeepGP:
         The rows that a step sees.
     seed : int or JAX key
     progress : bool
-        Whether a fit that lasts over three seconds shows a progress bar.
+        Whether to show a line of progress while it works.
 
     Examples
     --------

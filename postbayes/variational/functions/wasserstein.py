@@ -80,7 +80,7 @@ class GaussianWassersteinInference:
         The rows that a step sees.
     seed : int or JAX key
     progress : bool
-        Whether a stage that lasts over three seconds shows a progress bar.
+        Whether to show a line of progress while it works.
 
     Examples
     --------
