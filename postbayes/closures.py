@@ -8,12 +8,13 @@ reads views.
 
 from __future__ import annotations
 
+import copy
 import functools
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -58,8 +59,11 @@ class _Copier:
         if type(value) is functools.partial:
             function, args, keywords = self.copy((value.func, value.args, value.keywords), depth)
             return functools.partial(function, *args, **keywords)
-        if type(value) is dict:
-            return value | new if (new := self._changes(value, depth)) else value
+        if isinstance(value, dict):
+            return self._dict(value, depth)
+        if type(value) is SimpleNamespace:
+            new = self._changes(vars(value), depth)
+            return SimpleNamespace(**vars(value) | new) if new else value
         if type(value) in (list, tuple) or hasattr(type(value), "_make"):
             return self._sequence(value, depth)
         is_plain = type(value).__new__ is object.__new__ or is_dataclass(type(value))
@@ -74,6 +78,13 @@ class _Copier:
     def _changes(self, items: dict[Any, Any], depth: int) -> dict[Any, Any]:
         copies = {key: self.copy(item, depth) for key, item in items.items()}
         return {key: item for key, item in copies.items() if item is not items[key]}
+
+    def _dict(self, items: dict[Any, Any], depth: int) -> dict[Any, Any]:
+        if not (new := self._changes(items, depth)):
+            return items
+        twin = copy.copy(items)
+        twin.update(new)
+        return twin
 
     def _sequence(self, items: Any, depth: int) -> Any:
         is_data = len(items) > 100 and np.isscalar(items[0])

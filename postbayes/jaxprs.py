@@ -82,7 +82,7 @@ def split(jaxpr: Any, num_bound: int) -> tuple[Any, Any]:
 
 
 def digest(jaxpr: Any, constants: Iterable[Any]) -> str:
-    """A hash of the operations' names, the numbers that are written into them, and the constants."""
+    """A hash of the operations' names, the numbers written into them, and the constants."""
     every = list(steps(jaxpr))
     values = [each.val for each in read(every, jaxpr.outvars) if isinstance(each, Literal)]
     values += [c for step in every for inner in _inner(step) for c in getattr(inner, "consts", ())]

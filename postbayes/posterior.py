@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,13 +14,16 @@ import numpy as np
 from scipy.special import softmax
 
 from postbayes.catalog import Catalog, Observation, field_of
+from postbayes.compilation import CHANGED
 from postbayes.diagnostics import convergence, explanation
 from postbayes.diagnostics.digits import written
 from postbayes.diagnostics.refitting import reweighted, written_label
 from postbayes.diagnostics.rows import RowSummary, flags_at, positions
 from postbayes.inputs import check_positive, in_float64
+from postbayes.losses.base import FunctionLoss
 from postbayes.losses.likelihood import NegLogLikelihood
 from postbayes.model import predictive, sites
+from postbayes.model.bound import Run, evaluate
 from postbayes.model.modes import Candidate
 from postbayes.model.names import element_labels
 from postbayes.model.prediction import Predictor
@@ -113,6 +116,18 @@ class Source(NamedTuple):
     findings: Findings | None = None
     widened: Mapping[str, float] | None = None
     energies: np.ndarray | None = None
+
+    def loss_digest(self) -> str | None:
+        """Of what the user's own loss functions compute now, if there are any."""
+        own = {name: loss for name, loss in self.losses.items() if isinstance(loss, FunctionLoss)}
+        if not own:
+            return None
+
+        def totals(run: Run, point: jax.Array) -> list[jax.Array]:
+            rows = evaluate(run, self.target.layout, point).rows
+            return [loss._total(rows[name]) for name, loss in own.items()]
+
+        return self.target.bound.program(totals, self.target.start.point).numbers
 
     @property
     def is_bayes(self) -> bool:
@@ -225,6 +240,11 @@ class Posterior(Result):
     outliers: Any
     modes: tuple[Mode, ...] | None
     _source: Source
+    _loss_digest: str | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["_loss_digest"] = self._source and self._source.loss_digest()
 
     @property
     def outlier_labels(self) -> Any:
@@ -496,6 +516,8 @@ class Posterior(Result):
     def _checked_source(self) -> Source:
         """For whatever runs the model again."""
         self._source.target.check_unchanged()
+        if self._source.loss_digest() != self._loss_digest:
+            raise ValueError(CHANGED.format("The loss"))
         return self._source
 
     def _log_likelihoods(self) -> Mapping[str, np.ndarray] | None:
@@ -538,8 +560,8 @@ class Posterior(Result):
     def _extent(self) -> str:
         return f"{self._catalog.diverging.size} draws"
 
-    def _by_site(self, field: Any) -> dict[str, Any]:
-        return self._catalog.by_site(field)
+    def _by_site(self, values: Any) -> dict[str, Any]:
+        return self._catalog.by_site(values)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

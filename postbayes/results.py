@@ -75,8 +75,8 @@ _DIGITS: dict[str, Any] = {"float_format": FOUR_DIGITS}
 
 
 def read_only(tree: T) -> T:
-    """`tree` itself, with its NumPy arrays locked."""
-    for leaf in jax.tree.leaves(tree):
+    """`tree` itself, with its NumPy arrays locked. A loss or a kernel may hold the user's own."""
+    for leaf in jax.tree.leaves(tree, lambda node: not isinstance(node, dict | list | tuple)):
         if isinstance(leaf, np.ndarray):
             leaf.flags.writeable = False
     return tree

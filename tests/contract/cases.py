@@ -109,6 +109,7 @@ def on_a_stream(estimator, **options):
 
 
 ROBUST = {"loss": pb.losses.LogGammaDivergence(0.5)}
+BOUNDED = {"loss": pb.losses.GammaDivergence(0.2)}
 NO_ROWS = {"verbs": ("summary", "plot"), "finds_the_outlier": False}
 PARTICLES = {"num_particles": 16, "num_steps": 300, "num_samples": 64}
 
@@ -137,8 +138,10 @@ CASES = [
         level=lambda fit: fit.params["level"],
     ),
     on_a_curve(pb.RobustGP),
-    on_a_curve(pb.DeepGP, num_inducing=8, num_steps=200),
-    on_a_curve(pb.GaussianWassersteinInference, num_inducing=8, num_steps=200, hidden=(4,)),
+    on_a_curve(pb.DeepGP, num_inducing=8, num_steps=200, **BOUNDED),
+    on_a_curve(
+        pb.GaussianWassersteinInference, num_inducing=8, num_steps=200, hidden=(4,), **BOUNDED
+    ),
     on_a_stream(pb.KalmanFilter),
     on_a_stream(pb.EnsembleKalmanFilter),
     Case(
