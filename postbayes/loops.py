@@ -26,6 +26,12 @@ SMALL = 12
 """The longest side of a matrix for which plain loops beat a call to BLAS."""
 
 
+def padded_length(length: int) -> int:
+    """`length`, rounded up to one of four lengths in each doubling, and to 64 at least."""
+    unit = max(64, 2 ** (length.bit_length() - 3))
+    return -(-length // unit) * unit
+
+
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b` for a matrix and a matrix or vector, with no library call if they are small."""
     if max(*a.shape, *b.shape) > SMALL:
@@ -78,7 +84,10 @@ def as_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _inlining(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Or each `jnp.where` would inherit the hint, and be a call that nothing can fuse with."""
+    """Cancel the hint of `as_one_call` inside `function`, so that its operations can be fused.
+
+    Otherwise each `jnp.where` would inherit the hint, and be compiled as a call of its own.
+    """
 
     def inlining(*arguments: Any) -> Any:
         with set_xla_metadata(xla_cpu_small_call="false", inlineable="true"):

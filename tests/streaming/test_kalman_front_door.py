@@ -123,7 +123,7 @@ def test_bad_calls_are_refused():
         r"`y` must have shape \(steps, 1\)": lambda: kf.filter(np.zeros((5, 2))),
         "`y` holds inf, first at position 1": lambda: kf.filter([0, np.inf]),
         "`y` is empty": lambda: kf.filter([]),
-        "Column 'name'": lambda: kf.filter(pd.DataFrame({"name": ["a"]})),
+        "'name'.* holds text": lambda: kf.filter(pd.DataFrame({"name": ["a"]})),
         "Nothing reads `controls`": lambda: kf.filter([1], controls=[1]),
         "`control_matrix` needs `controls`": lambda: level(control_matrix=1).filter([1]),
         "row for each of the 2": lambda: level(control_matrix=1).filter([1, 2], controls=[1]),

@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from postbayes.inputs import check_count, check_positive, check_result_size, in_float64, is_traced
+from postbayes.caching import compiled
+from postbayes.inputs import check_count, check_positive, check_result_size, is_traced
 from postbayes.loops import Recursion, as_one_call
 from postbayes.pytree import STATIC, Pytree
+from postbayes.results import fitting
 from postbayes.streaming.changepoints.adaptive import Adaptive
 from postbayes.streaming.changepoints.engine import (
     FORMAT_VERSION,
@@ -23,6 +25,7 @@ from postbayes.streaming.changepoints.engine import (
 )
 from postbayes.streaming.changepoints.result import ChangepointFit, walk_back, walk_forward
 from postbayes.streaming.changepoints.segment import Segment
+from postbayes.streaming.series import Names, column_names, read_series
 from postbayes.streaming.states import (
     Packing,
     check_finite_state,
@@ -64,6 +67,7 @@ class ChangepointDetector(Pytree):
     >>> y[50] = 30
     >>> pb.ChangepointDetector().fit(y)
     ChangepointFit(steps=200, changepoints=[120], outliers=1)
+       first  last  ...
     """
 
     segment: Any = "auto"
@@ -84,21 +88,20 @@ class ChangepointDetector(Pytree):
             )
         check_count("num_runs", self.num_runs, 2, MAX_RUNS)
 
-    @in_float64
+    @fitting
     def fit(self, y: Any, *, warmup: Any = None) -> ChangepointFit:
         """Read a series, shaped (steps,) or (steps, columns), in which NaN is a gap.
 
         The whole series sets the scales, unless a `warmup` is given. With the same warm-up, the
-        result is that of `step` on each reading.
+        result is that of `step` on each reading. The columns of two tables are matched by name.
         """
-        values, labels = read_rows("y", y, gaps=True), Labels.of(y)
-        labels.check_order("y")
-        self._segment._check("y", values)
+        values, labels = self._read("y", y)
         if len(values) == 1 < values.shape[1]:
             raise ValueError(f"`y` has shape {values.shape}. Time runs down the rows.")
-        if hasattr(warmup, "columns") and hasattr(y, "columns") and set(warmup) == set(y):
-            warmup = warmup[y.columns]
-        first = self._first_state("y", values) if warmup is None else self.init(warmup)
+        if warmup is None:
+            first = self._first_state("y", values)
+        else:
+            first = self._warmed_up(warmup, column_names(labels))
         if (count := first.scales.shape[1]) != values.shape[1]:
             raise ValueError(f"`warmup` has {count} columns, and `y` has {values.shape[1]}.")
         settings, is_small = self._settings(count, is_pure=False), self._is_small(count)
@@ -109,24 +112,23 @@ class ChangepointDetector(Pytree):
             changepoints = walk_back(info.start, ~np.isnan(values).all(1))
         else:
             changepoints = walk_forward(info.start, lag)
-        changepoints.flags.writeable = False
         replay = settings, first, is_small
         return ChangepointFit(
-            changepoints, state, _info=info, _y=values, _labels=labels, _replay=replay
+            changepoints=changepoints,
+            state=state,
+            _info=info,
+            _y=values,
+            _labels=labels,
+            _replay=replay,
         )
 
     def init(self, warmup: Any) -> ChangepointState:
         """The state before any reading. `warmup` is a stretch of typical readings.
 
-        It sets the scales and is not consumed. A hundred readings are plenty.
+        It sets the scales and is not consumed. A hundred readings are plenty. A state
+        holds no names, so `step` takes the columns in the order that they have here.
         """
-        if has_tracer(warmup):
-            raise ValueError("`init` cannot be traced. Call it first, and transform `step`.")
-        if np.isscalar(warmup):
-            raise ValueError(f"`warmup` is a stretch of readings, such as y[:100]; got {warmup!r}.")
-        values = read_rows("warmup", warmup, gaps=True)
-        self._segment._check("warmup", values)
-        return self._first_state("warmup", values)
+        return self._warmed_up(warmup, None)
 
     def step(self, state: ChangepointState, y: Any) -> tuple[ChangepointState, ChangepointInfo]:
         """Take one reading, with a number for each column. Returns the new state and a report.
@@ -151,8 +153,9 @@ class ChangepointDetector(Pytree):
         if not np.isfinite(vector[:-count]).all():
             check_finite_state(state)
         with jax.enable_x64(True):
-            call, packing = _compiled(tuple(shapes), self._is_small(count))
-            parts = packing.unpack(np.asarray(call(self._settings(count, is_pure=False), vector)))
+            settings, form = self._settings(count, is_pure=False), tuple(shapes)
+            packed = np.asarray(_packed_step(form, self._is_small(count), settings, vector))
+        parts = _results(form).unpack(packed)
         is_alarm, start, probability, weight, is_outlier, log_score = parts[len(state) :]
         info = bool(is_alarm), int(start), float(probability), float(weight), bool(is_outlier)
         return _typed(parts[: len(state)]), ChangepointInfo(*info, float(log_score))
@@ -160,6 +163,19 @@ class ChangepointDetector(Pytree):
     @property
     def _segment(self) -> Segment:
         return _DEFAULT if isinstance(self.segment, str) else self.segment
+
+    def _read(self, name: str, data: Any, names: Names = None) -> tuple[np.ndarray, Labels]:
+        values, labels = read_series(name, data, names)
+        values = read_rows(name, values, gaps=True)
+        self._segment._check(name, values)
+        return values, labels
+
+    def _warmed_up(self, warmup: Any, names: Names) -> ChangepointState:
+        if has_tracer(warmup):
+            raise ValueError("`init` cannot be traced. Call it first, and transform `step`.")
+        if np.isscalar(warmup):
+            raise ValueError(f"`warmup` is a stretch of readings, such as y[:100]; got {warmup!r}.")
+        return self._first_state("warmup", self._read("warmup", warmup, names)[0])
 
     def _shapes(self, num_columns: int) -> list[tuple[int, ...]]:
         (num_scales, shape), slots = self._segment._shapes(num_columns), (self.num_runs,)
@@ -169,6 +185,7 @@ class ChangepointDetector(Pytree):
         if (is_empty := np.isnan(warmup).all(0)).any():
             where = f" in column {is_empty.argmax()}" if len(is_empty) > 1 else ""
             raise ValueError(f"`{name}` has nothing but gaps{where}.")
+        self._segment._refresh()
         shape = self._shapes(warmup.shape[1])[-1]
         # A step holds about eight tables of this size.
         advice = f"`{name}` has {warmup.shape[1]:,} columns. Time runs down the rows."
@@ -196,12 +213,20 @@ def _typed(fields: list[Any], xp: Any = np) -> ChangepointState:
     )
 
 
-@functools.lru_cache(maxsize=32)
-def _compiled(shapes: tuple[tuple[int, ...], ...], is_small: bool) -> tuple[Any, Packing]:
+Shapes = tuple[tuple[int, ...], ...]
+
+
+@functools.partial(compiled, static_argnums=(0, 1))
+def _packed_step(shapes: Shapes, is_small: bool, settings: Settings, vector: Any) -> jax.Array:
     def step(settings: Settings, vector: jax.Array) -> jax.Array:
         *fields, y = Packing([*shapes, shapes[-2][1:]]).unpack(vector)
         state, info = advance(settings, _typed(fields, jnp), y)
         return Packing.pack([*state, *info])
 
-    results = Packing([*shapes, *[()] * len(ChangepointInfo._fields)])
-    return jax.jit(as_one_call(step) if is_small else step), results
+    return (as_one_call(step) if is_small else step)(settings, vector)
+
+
+@functools.lru_cache(maxsize=32)
+def _results(shapes: Shapes) -> Packing:
+    """Where each of `_packed_step`'s results lies, which is too slow to work out at every step."""
+    return Packing([*shapes, *[()] * len(ChangepointInfo._fields)])

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from postbayes.closures import with_views
 from postbayes.compilation import Program
 from postbayes.distributions.exponential import ExponentialFamily
 from postbayes.distributions.parameters import Prior, Region, check_prior
@@ -106,45 +107,58 @@ class ScoreMatched(Segment):
         size = len(self._parts(num_columns)[0].mean)
         return 2, (1 if self._event_shape(num_columns) else num_columns, size + 1, size)
 
-    def _scales(self, warmup: np.ndarray) -> np.ndarray:
-        """Where the quadrature's nodes lie. A new warm-up also reads the family afresh."""
+    def _refresh(self) -> None:
         self._cache.clear()
+
+    def _scales(self, warmup: np.ndarray) -> np.ndarray:
+        """Where the quadrature's nodes lie."""
         lines = columns_of(self._box(warmup.shape[1]).to_line(warmup))
         return np.array([[np.median(z), spread_sd(z) or 1.0] for z in lines]).T
 
-    def _engine(self, num_columns: int, *, is_pure: bool) -> Any:
+    def _engine(self, num_columns: int, *, is_pure: bool) -> _Engine:
+        if is_pure:
+            return self._new_engine(num_columns, is_pure=True)
+        # Looked up first, so that a step waits for other threads' fits only if it must trace.
+        if (engine := self._cache.get(("engine", num_columns))) is None:
+            engine = in_float64(self._new_engine)(num_columns, is_pure=False)
+            self._cache["engine", num_columns] = engine
+        return engine
+
+    def _new_engine(self, num_columns: int, *, is_pure: bool) -> _Engine:
         prior, predictive = self._parts(num_columns)
-        shape = self._event_shape(num_columns)
-        if is_pure or ("programs", shape) not in self._cache:
-            reading = functools.partial(self._reading, self._box(num_columns))
-            functions: Any = Partial(reading), Partial(self.family._terms)
-            if not is_pure:
-                functions = [Program.trace(each, np.zeros(shape)) for each in functions]
-                self._cache["programs", shape] = functions
-        else:
-            functions = self._cache["programs", shape]
+        example = np.zeros(self._event_shape(num_columns))
+        reading, terms = (
+            Partial(function) if is_pure else Program.trace(function, example)
+            for function in (functools.partial(self._reading, self._box(num_columns)), self._terms)
+        )
         precision = prior.root.T @ prior.root
         start = np.vstack([precision, precision @ prior.mean])
-        return _Engine(functions[0], functions[1], start, predictive, np.zeros(shape))
+        return _Engine(reading, terms, start, predictive, example)
+
+    def _terms(self, y: jax.Array) -> jax.Array:
+        return with_views(self.family)._terms(y)
 
     def _reading(self, box: Box, y: jax.Array) -> jax.Array:
         """What a reading adds to the precision P, and below it to Pμ."""
-        row = features(self.family._terms, self.weight, jax.tree.map(jnp.asarray, box), y[None])
+        weight = with_views(self.weight)
+        row = features(self._terms, weight, jax.tree.map(jnp.asarray, box), y[None])
         return 2 * self.learning_rate * jnp.vstack([row.phi[0].T @ row.phi[0], -row.nu])
 
-    @in_float64
     def _parts(self, num_columns: int) -> tuple[Prior, Any]:
-        if num_columns not in self._cache:
-            shape = self._event_shape(num_columns)
-            with jax.ensure_compile_time_eval():
-                size = jax.eval_shape(self.family._terms, np.zeros(shape)).size - 1
-                region = Region.read(self.family.constraint, size)
-                if region.test is not None:
-                    raise ValueError("A segment's family takes ranges as its `constraint`.")
-                box = self._box(num_columns)
-                predictive = choose_predictive(self.family._terms, shape, box, region)
-                self._cache[num_columns] = Prior.read(self.prior, size), predictive
-        return self._cache[num_columns]
+        if (parts := self._cache.get(("parts", num_columns))) is None:
+            parts = self._cache["parts", num_columns] = self._new_parts(num_columns)
+        return parts
+
+    @in_float64
+    def _new_parts(self, num_columns: int) -> tuple[Prior, Any]:
+        shape = self._event_shape(num_columns)
+        with jax.ensure_compile_time_eval():
+            size = Program.trace(self._terms, np.zeros(shape)).output_shapes.size - 1
+            region = Region.read(self.family.constraint, size)
+            if region.test is not None:
+                raise ValueError("A segment's family takes ranges as its `constraint`.")
+            predictive = choose_predictive(self._terms, shape, self._box(num_columns), region)
+            return Prior.read(self.prior, size), predictive
 
     @functools.cached_property
     def _cache(self) -> dict[Any, Any]:

@@ -17,7 +17,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.scipy.special import logsumexp
 from scipy.special import ndtri
 
-from postbayes.caching import compiled
+from postbayes.compilation import Program
 from postbayes.distributions.parameters import Region
 from postbayes.distributions.supports import Box
 
@@ -161,14 +161,13 @@ def _if_quadratic(terms: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, np.nd
     def flat(x: jax.Array) -> jax.Array:
         return terms(x.reshape(shape))
 
-    @compiled
     def probe(points: jax.Array) -> Any:
         zero = 0 * points[0]
         return flat(zero), jax.jacfwd(flat)(zero), jax.hessian(flat)(zero), jax.vmap(flat)(points)
 
     sizes = np.logspace(-6, 9, 64)[:, None]
     points = sizes * np.random.default_rng(0).normal(size=(len(sizes), math.prod(shape)))
-    constant, slopes, curvatures, values = jax.device_get(probe(points))
+    constant, slopes, curvatures, values = Program.trace(probe, points).run(points)
     with np.errstate(all="ignore"):
         parts = (
             constant,

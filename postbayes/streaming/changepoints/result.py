@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +11,8 @@ import numpy as np
 from postbayes.inputs import check_count, check_result_size, in_float64
 from postbayes.loops import Recursion
 from postbayes.plot.series import plot_changes
+from postbayes.posterior import MAX_REPR_ROWS
+from postbayes.results import Result
 from postbayes.streaming.changepoints.engine import (
     NEAR,
     ChangepointInfo,
@@ -30,8 +32,8 @@ MIN_FIRST, MIN_LAST = 5, 3
 IMAGE_SHAPE = (150, 700)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class ChangepointFit:
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ChangepointFit(Result):
     """The changes in a series, with hindsight and as they were announced.
 
     Attributes
@@ -41,6 +43,7 @@ class ChangepointFit:
         start of the last segment, then of the one that ended just before it, and so on.
     state : ChangepointState
         After the last reading, for `step` to go on from.
+    warnings : tuple of PostBayesWarning
 
     Examples
     --------
@@ -53,10 +56,10 @@ class ChangepointFit:
 
     changepoints: np.ndarray
     state: ChangepointState
-    _info: ChangepointInfo = field(kw_only=True)
-    _y: np.ndarray = field(kw_only=True)
-    _labels: Labels = field(kw_only=True)
-    _replay: tuple[Settings, ChangepointState, bool] = field(kw_only=True)
+    _info: ChangepointInfo
+    _y: np.ndarray
+    _labels: Labels
+    _replay: tuple[Settings, ChangepointState, bool]
 
     @property
     def events(self) -> pd.DataFrame:
@@ -99,8 +102,13 @@ class ChangepointFit:
         return flagged[flagged - starts[np.searchsorted(starts, flagged, "right") - 1] >= NEAR]
 
     @property
+    def outlier_labels(self) -> pd.Index:
+        """`outliers`, in the labels of a pandas index if there was one."""
+        return self._labels.at(self.outliers)
+
+    @property
     def weights(self) -> Any:
-        """How far each reading was heeded when it arrived, from 0 to 1. It is 0 at a gap."""
+        """How much each reading counted when it arrived, from 0 to 1. It is 0 at a gap."""
         return self._labels.on(self._info.weight, "weight")
 
     @property
@@ -161,10 +169,11 @@ class ChangepointFit:
         marks = is_outlier, self.changepoints
         return plot_changes(self._labels, self._y, *marks, image, longest, columns)
 
-    def __repr__(self) -> str:
+    def _overview(self) -> tuple[pd.DataFrame, list[str]]:
         count = len(self.outliers)
         listed = np.array2string(self.changepoints, separator=", ", threshold=20)
-        return f"ChangepointFit(steps={len(self._y)}, changepoints={listed}, outliers={count})"
+        title = f"ChangepointFit(steps={len(self._y)}, changepoints={listed}, outliers={count})"
+        return self.summary().head(MAX_REPR_ROWS), [title]
 
     def _runs(self, longest: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Every slot's time, run length and probability, replayed so that none need be stored."""

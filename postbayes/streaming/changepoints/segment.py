@@ -46,6 +46,9 @@ class Segment(Pytree):
     def _check(self, name: str, y: np.ndarray) -> None:
         """Refuse readings outside the support."""
 
+    def _refresh(self) -> None:
+        """Forget what was traced from a user's functions, because a new series is starting."""
+
     def _scales(self, warmup: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 

@@ -10,12 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.alerts import PostBayesWarning
+from postbayes.closures import with_views
 from postbayes.compilation import Program
 from postbayes.inputs import check_count
 from postbayes.loops import SMALL
 from postbayes.pytree import STATIC, Pytree
+from postbayes.results import read_only
 from postbayes.streaming.kalman.engine import Settings
 from postbayes.streaming.kalman.model import MAX_STATES, PARTS, Model, as_part
+from postbayes.streaming.series import Names
 from postbayes.streaming.states import has_tracer
 from postbayes.weights import Weight
 
@@ -34,6 +38,10 @@ class Configuration(Pytree):
     weight: Any = "auto"
     distance: str = "innovation"
     patience: int | None = field(default=8, metadata=STATIC)
+    # These three are set by `fit`.
+    _sensor_names: Names = field(default=None, repr=False, metadata=STATIC)
+    _control_names: Names = field(default=None, repr=False, metadata=STATIC)
+    _warnings: tuple[PostBayesWarning, ...] = field(default=(), repr=False, metadata=STATIC)
 
     def __post_init__(self) -> None:
         for name in (*PARTS, "initial_mean", "initial_cov"):
@@ -63,14 +71,17 @@ class Configuration(Pytree):
 
     def _settings(self, parts: dict[str, Any], controls: Any, *, is_pure: bool) -> Settings:
         weight = None if self._is_default else self.weight
-        if weight is not None and not isinstance(weight, Weight):
+        if weight is not None and not isinstance(weight, Weight | Program):
             rule = functools.partial(_one_weight, weight)
             weight = jax.tree_util.Partial(rule) if is_pure else Program.trace(rule, 0.0)
         system = self._model.system(parts, controls, is_pure=is_pure)
         patience = None if self.patience is None else float(self.patience)
         settings = Settings(system, weight, patience, None, self._is_default, self.distance, False)
         settings = self._completed(settings)
-        return jax.tree.map(jnp.asarray if is_pure else _as_numpy, settings)
+        if is_pure:
+            return jax.tree.map(jnp.asarray, settings)
+        # A program is kept whole, because one that is rebuilt from its leaves cannot be pickled.
+        return jax.tree.map(_as_numpy, settings, is_leaf=lambda part: isinstance(part, Program))
 
     def _is_traced(self, controls: Any, *arguments: Any) -> bool:
         """Whether a transformation reaches the arguments, the filter or what its functions read."""
@@ -126,11 +137,14 @@ class Configuration(Pytree):
         # What is cached holds compiled code.
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(read_only(state))
+
 
 def _one_weight(rule: Any, length: jax.Array) -> jax.Array:
-    return jnp.asarray(rule(length), length.dtype).reshape(())
+    return jnp.asarray(with_views(rule)(length), length.dtype).reshape(())
 
 
 def _as_numpy(leaf: Any) -> Any:
     """A copy, since JAX remembers by identity an array that it has met in single precision."""
-    return leaf if isinstance(leaf, jax.Array) else np.array(leaf)
+    return leaf if isinstance(leaf, jax.Array | Program) else np.array(leaf)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -12,14 +13,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from postbayes.closures import with_views
 from postbayes.compilation import Program
 from postbayes.inputs import is_traced
+from postbayes.pytree import STATIC
 from postbayes.streaming.kalman.system import System
 from postbayes.streaming.states import has_tracer
 from postbayes.tables import read_array
 
 PARTS = ("transition", "process_cov", "observation", "noise_cov", "control_matrix")
 """What may vary with time."""
+
+FUNCTIONS = ("transition", "observation")
+"""What may be a function."""
 
 TOLERANCE = 1e-6
 """In a correlation matrix, an asymmetry or a negative eigenvalue below this is rounding error,
@@ -33,13 +39,43 @@ def as_part(name: str, value: Any) -> Any:
     """A function as it is, and numbers as an array of their own shape."""
     if value is None and name == "control_matrix":
         return None
-    if callable(value) and name in ("transition", "observation"):
+    if callable(value) and name in FUNCTIONS:
         return value
     if has_tracer(value):
         return 1.0 * jnp.asarray(value)
     array = read_array(name, value, gaps=False).reshape(np.shape(value))
     array.flags.writeable = False
     return array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Traced:
+    """A model's function as it was when traced. `controls_shape` is None if it takes none."""
+
+    program: Program
+    controls_shape: tuple[int, ...] | None = field(metadata=STATIC)
+
+    @classmethod
+    def of(
+        cls, name: str, function: Callable[..., Any], sizes: tuple[int, int | None], controls: Any
+    ) -> Traced:
+        """`sizes` are those of the state and of the value. `controls` is one step's."""
+        if isinstance(function, Traced):
+            shape = function.controls_shape
+            if shape is not None and (size := int(np.prod(shape))) != controls.size:
+                raise ValueError(
+                    f"`controls` has {controls.size} numbers a step, and `{name}` took {size}."
+                )
+            return function
+        example = np.zeros(controls.shape) if _takes_controls(function) else None
+        call = functools.partial(_call, name, function, sizes[1])
+        program = Program.trace(call, np.zeros(sizes[0]), example)
+        return cls(program, None if example is None else example.shape)
+
+    def __call__(self, state: jax.Array, controls: Any) -> jax.Array:
+        shape = self.controls_shape
+        return self.program(state, None if shape is None else controls.reshape(shape))
 
 
 @dataclass(frozen=True)
@@ -80,24 +116,22 @@ class Model:
     def has_functions(self) -> bool:
         return any(map(callable, self.parts.values()))
 
-    def changed(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        """`parts`, with some replaced for one call."""
+    def checked(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Copies of the parts that one call replaces, in the form of `parts`."""
         if unknown := set(changes) - set(PARTS):
             raise TypeError(f"Unexpected argument `{min(unknown)}`. A call may replace {PARTS}.")
         sizes = self.num_states, self.num_sensors
-        return self.parts | {k: _checked(k, as_part(k, v), *sizes) for k, v in changes.items()}
+        return {k: _checked(k, as_part(k, v), *sizes) for k, v in changes.items()}
 
     def system(self, parts: Mapping[str, Any], controls: Any, *, is_pure: bool) -> System:
         """What does not vary. `controls` is one step's. Functions are traced afresh."""
         fixed = {name: None if varies(part) else part for name, part in parts.items()}
         check_controls(parts, controls)
         for name, size in (("transition", self.num_states), ("observation", self.num_sensors)):
-            if callable(parts[name]):
-                function = _with_controls(name, parts[name], size)
-                state = np.zeros(self.num_states)
-                fixed[name] = (
-                    Partial(function) if is_pure else Program.trace(function, state, controls)
-                )
+            if callable(parts[name]) and is_pure:
+                fixed[name] = Partial(functools.partial(_call, name, parts[name], size))
+            elif callable(parts[name]):
+                fixed[name] = Traced.of(name, parts[name], (self.num_states, size), controls)
         return System(**fixed)
 
 
@@ -136,30 +170,32 @@ def check_controls(parts: Mapping[str, Any], controls: Any) -> None:
 
 
 def _takes_controls(function: Callable[..., Any]) -> bool:
+    if isinstance(function, Traced):
+        return function.controls_shape is not None
     if isinstance(function, np.ufunc):  # It has no signature, and tracing it says what to do.
         return False
     parameters = inspect.signature(function).parameters.values()
     return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) > 1
 
 
-def _with_controls(name: str, function: Callable[..., Any], size: int | None) -> Callable[..., Any]:
-    def call(state: jax.Array, controls: Any) -> jax.Array:
-        try:
-            value = function(state, controls) if _takes_controls(function) else function(state)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-            raise ValueError(
-                f"`{name}` cannot be compiled. Write it with jax.numpy in place of numpy and math, "
-                "and with jnp.where in place of `if`."
-            ) from error
-        value = jnp.asarray(value, state.dtype)
-        if value.size != (size or value.size) or value.squeeze().ndim > 1:
-            of = "state" if name == "transition" else "sensor that `noise_cov` describes"
-            raise ValueError(
-                f"`{name}` must return a number for each {of} ({size}); got shape {value.shape}."
-            )
-        return value.ravel()
-
-    return call
+def _call(
+    name: str, function: Callable[..., Any], size: int | None, state: jax.Array, controls: Any
+) -> jax.Array:
+    arguments = (state, controls) if _takes_controls(function) else (state,)
+    try:
+        value = with_views(function)(*arguments)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise ValueError(
+            f"`{name}` cannot be compiled. Write it with jax.numpy in place of numpy and math, "
+            "and with jnp.where in place of `if`."
+        ) from error
+    value = jnp.asarray(value, state.dtype)
+    if value.size != (size or value.size) or value.squeeze().ndim > 1:
+        of = "state" if name == "transition" else "sensor that `noise_cov` describes"
+        raise ValueError(
+            f"`{name}` must return a number for each {of} ({size}); got shape {value.shape}."
+        )
+    return value.ravel()
 
 
 def _num_sensors(observation: Any, noise_cov: Any, n: int) -> int:
@@ -167,8 +203,7 @@ def _num_sensors(observation: Any, noise_cov: Any, n: int) -> int:
         return (n, 1)[observation.ndim] if observation.ndim < 2 else observation.shape[-2]
     if noise_cov.ndim or _takes_controls(observation):
         return (noise_cov.shape or (1,))[-1]
-    function = _with_controls("observation", observation, None)
-    return Program.trace(function, np.zeros(n), None).output_shapes.size
+    return Traced.of("observation", observation, (n, None), None).program.output_shapes.size
 
 
 def _checked(name: str, part: Any, n: int, m: int) -> Any:

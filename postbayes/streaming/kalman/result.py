@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,15 +11,18 @@ import numpy as np
 from postbayes.diagnostics.rows import positions
 from postbayes.inputs import check_count
 from postbayes.plot.series import plot_sensors
+from postbayes.posterior import MAX_REPR_ROWS
+from postbayes.results import Result, fitting
 from postbayes.streaming.kalman.weighing import FLAGGED
 from postbayes.tables import Labels
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.figure import Figure
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class KalmanResult:
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class KalmanResult(Result):
     """The beliefs at every step.
 
     For many series, each array has a first axis for the series. For pandas readings, the tables
@@ -40,6 +43,8 @@ class KalmanResult:
         state jumped. For many series, rows of (series, step).
     state : KalmanState or EnsembleState
         After the last step, for `step` or `filter` to go on from. None for many series.
+    warnings : tuple of PostBayesWarning
+        A forecast keeps those of the result that it continues.
 
     Examples
     --------
@@ -59,11 +64,12 @@ class KalmanResult:
     log_likelihood: Any
     resets: np.ndarray
     state: Any
-    _variances: Any = field(kw_only=True)
-    _y: np.ndarray = field(kw_only=True)
-    _labels: Labels = field(kw_only=True)
-    _readings: Callable[[], tuple[np.ndarray, np.ndarray]] = field(kw_only=True)
-    _forecast: Callable[..., KalmanResult] = field(kw_only=True)
+    _variances: Any
+    _prediction_vars: Any
+    _y: np.ndarray
+    _labels: Labels
+    _readings: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+    _forecast: Callable[..., KalmanResult]
 
     @property
     def sds(self) -> Any:
@@ -83,14 +89,48 @@ class KalmanResult:
         """The 0-based steps at which any sensor gave one. For many series, (series, step) rows."""
         return positions(np.asarray(self.is_outlier).any(-1))
 
+    @property
+    def outlier_labels(self) -> pd.Index:
+        """`outliers`, in the labels of a pandas index if the readings had one."""
+        return self._labels.at(self.outliers)
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each sensor, over all the series, on how well its readings were predicted.
+
+        ``readings`` and ``outliers`` are counts. The rest describe the errors of the one-step
+        predictions, with outliers left out: ``bias`` is their mean, ``rmse`` their root mean
+        square, and ``rms_z`` the same in units of each prediction's sd. That is near 1 if the
+        covariances are right.
+        """
+        import pandas as pd
+
+        y, is_outlier, predictions, variances = (
+            np.reshape(np.asarray(part), (-1, self._y.shape[-1]))
+            for part in (self._y, self.is_outlier, self.predictions, self._prediction_variances)
+        )
+        errors = pd.DataFrame(np.where(is_outlier, np.nan, y - predictions))
+        columns = {
+            "readings": (~np.isnan(y)).sum(0),
+            "outliers": is_outlier.sum(0),
+            "bias": errors.mean(),
+            "rmse": (errors**2).mean() ** 0.5,
+            "rms_z": (errors**2 / variances).mean() ** 0.5,
+        }
+        table = pd.DataFrame(columns)
+        if self._labels.columns is not None:
+            table.index = pd.Index(self._labels.columns, tupleize_cols=False)
+        return table.rename_axis("sensor")
+
+    @fitting
     def forecast(self, num_steps: int, *, controls: Any = None, **changes: Any) -> KalmanResult:
         """The next `num_steps` steps, with no readings.
 
         `controls` and `changes` are for those steps, as for `KalmanFilter.filter`. A regular index
-        of dates or whole numbers is continued.
+        of dates or whole numbers is continued, and labelled `controls` must agree with it. The
+        model's functions are used as they were when this result was made.
         """
         check_count("num_steps", num_steps, 1)
-        return self._forecast(num_steps, controls, changes)
+        return replace(self._forecast(num_steps, controls, changes), warnings=self.warnings)
 
     def plot(self, sensors: Any = None, *, series: int = 0) -> Figure:
         """Draw each sensor's readings and outliers, over a 95% band for what it should read.
@@ -100,16 +140,26 @@ class KalmanResult:
         """
         is_many = self._y.ndim == 3
         check_count("series", series, 0, len(self._y) - 1 if is_many else 0)
+        moments = self.predictions, self._prediction_vars
+        if self.covs is not None:
+            moments = self._readings(np.asarray(self.means), self.covs)
         y, is_outlier, means, variances = (
             np.asarray(part)[series] if is_many else np.asarray(part)
-            for part in (self._y, self.is_outlier, *self._readings())
+            for part in (self._y, self.is_outlier, *moments)
         )
         resets = self.resets[self.resets[:, 0] == series, 1] if is_many else self.resets
         return plot_sensors(self._labels, y, is_outlier, means, variances, resets, sensors)
 
-    def __repr__(self) -> str:
+    @property
+    def _prediction_variances(self) -> np.ndarray:
+        if self.prediction_covs is None:
+            return self._prediction_vars
+        return np.diagonal(self.prediction_covs, axis1=-2, axis2=-1)
+
+    def _overview(self) -> tuple[pd.DataFrame | None, list[str]]:
         *lead, num_sensors = self._y.shape
-        return (
+        title = (
             f"KalmanResult(steps={' × '.join(map(str, lead))}, states={self.means.shape[-1]}, "
             f"sensors={num_sensors}, outliers={len(self.outliers)}, resets={len(self.resets)})"
         )
+        return None if np.isnan(self._y).all() else self.summary().head(MAX_REPR_ROWS), [title]

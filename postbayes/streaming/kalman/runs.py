@@ -11,18 +11,21 @@ import jax
 import numpy as np
 
 from postbayes.alerts import warn
+from postbayes.compilation import Program
 from postbayes.diagnostics.rows import positions
 from postbayes.inputs import in_float64
+from postbayes.loops import Recursion
 from postbayes.streaming.kalman.algebra import diagonal
 from postbayes.streaming.kalman.batch import Batch
 from postbayes.streaming.kalman.beliefs import Moments
 from postbayes.streaming.kalman.configuration import Configuration
 from postbayes.streaming.kalman.engine import Carry, Record, Row, opening
-from postbayes.streaming.kalman.model import stacks, varies
-from postbayes.streaming.kalman.readings import Readings, read_controls
+from postbayes.streaming.kalman.model import FUNCTIONS, stacks, varies
+from postbayes.streaming.kalman.readings import Readings
 from postbayes.streaming.kalman.result import KalmanResult
 from postbayes.streaming.kalman.smoothing import smoothed
 from postbayes.streaming.kalman.state import FORMAT_VERSION, to_carry, to_state
+from postbayes.streaming.kalman.system import System
 from postbayes.streaming.kalman.weighing import FLAGGED
 from postbayes.streaming.states import check_finite_state, check_state, has_tracer
 
@@ -32,15 +35,12 @@ LOST, MIN_TO_DOUBT = 0.6, 30
 """Warn if over this share of so many readings is rejected. One dead sensor of two is not that."""
 
 
-def bind(
-    kf: Configuration, readings: Readings, controls: Any, state: Any, changes: Any, time: int = 0
-) -> Batch:
+def bind(kf: Configuration, readings: Readings, state: Any, changes: Any, time: int = 0) -> Batch:
     model, (num_series, num_steps, m) = kf._model, readings.values.shape
-    controls, parts = read_controls(controls, readings), model.changed(changes)
-    example = None if controls is None else controls[0, 0]
+    controls, parts = readings.controls, model.parts | changes
     if has_tracer(kf, readings.values, controls, state, changes):
         raise ValueError("Under a JAX transformation, use `step` in a scan, or `loss`.")
-    settings = kf._settings(parts, example, is_pure=False)
+    settings = kf._settings(parts, readings.first_controls, is_pure=False)
     centered, means = kf._first_belief(), readings.initial_means(model)
     carry: Carry = opening(centered.shifted(means[0]), m, np)
     carry = carry._replace(time=np.int64(time))
@@ -49,7 +49,7 @@ def bind(
             raise ValueError("`state` continues one series, and `y` holds many.")
         check_state(state, *kf._state_form, FORMAT_VERSION)
         check_finite_state(state)
-        fields = [np.asarray(part, float) for part in state[2:]]
+        fields = [np.array(part, float) for part in state[2:]]
         carry = to_carry(type(state)(FORMAT_VERSION, np.int64(state.time), *fields))
     own = {name: part for name, part in parts.items() if name not in changes}
     varying = stacks(own, int(carry.time), num_steps)
@@ -65,13 +65,11 @@ def bind(
     return Batch(settings, carry, rows, shared, num_steps, kf._is_small(settings))
 
 
-@in_float64
 def run(
-    kf: Configuration, y: Any, controls: Any, state: Any, changes: Any, spreads: Any
+    kf: Configuration, readings: Readings, state: Any, changes: Any, spreads: Any
 ) -> KalmanResult:
-    """Filter, keeping the outputs named in `spreads`. With none, smooth."""
-    readings = Readings.read(y, kf._model)
-    batch = bind(kf, readings, controls, state, changes)
+    """Filter with checked `changes`, keeping the outputs named in `spreads`. With none, smooth."""
+    batch = bind(kf, readings, state, changes)
     if spreads is None:
         carry, record = smoothed(batch, (*ALWAYS, "prediction_covs"))
     else:
@@ -102,40 +100,40 @@ def _result(
     shaped, labels = jax.tree.map(readings.shaped, record), readings.labels
     log_likelihood = shaped.log_likelihoods.sum(-1)
     return KalmanResult(
-        labels.on(shaped.means),
-        shaped.covs,
-        labels.on(shaped.weights, by_column=True),
-        labels.on(shaped.predictions, by_column=True),
-        shaped.prediction_covs,
-        log_likelihood if readings.is_many else float(log_likelihood),
-        positions(shaped.is_reset),
-        state,
+        means=labels.on(shaped.means),
+        covs=shaped.covs,
+        weights=labels.on(shaped.weights, by_column=True),
+        predictions=labels.on(shaped.predictions, by_column=True),
+        prediction_covs=shaped.prediction_covs,
+        log_likelihood=log_likelihood if readings.is_many else float(log_likelihood),
+        resets=positions(shaped.is_reset),
+        state=state,
         _variances=shaped.variances,
+        _prediction_vars=shaped.prediction_vars,
         _y=readings.shaped(batch.rows.y),
         _labels=labels,
-        _readings=functools.partial(_expected_readings, readings, batch, record),
+        _readings=functools.partial(_expected_readings, readings, batch),
         _forecast=ahead,
     )
 
 
 @in_float64
-def _expected_readings(readings: Readings, batch: Batch, record: Record) -> Any:
-    """The mean and variance of another reading at each step, under the result's beliefs."""
-
-    def expected(belief: Moments, changes: Any) -> Any:
-        system = batch.settings.system._replace(**changes)
-        outlook = belief.observe(system)
-        return outlook.mean, diagonal(outlook.cov) + diagonal(system.noise_cov)
-
-    moments = record.predictions, record.prediction_vars
-    if record.covs is not None:
-        moments = jax.jit(jax.vmap(expected))(
-            Moments(record.means, record.covs), batch.rows.changes
-        )
-    return [readings.shaped(np.asarray(part)) for part in moments]
+def _expected_readings(readings: Readings, batch: Batch, means: Any, covs: Any) -> Any:
+    """The mean and variance of another reading at each step, under these beliefs."""
+    n = means.shape[-1]
+    rows = Moments(means.reshape(-1, n), covs.reshape(-1, n, n)), batch.rows.changes
+    width = 2 * batch.rows.y.shape[1] + sum(leaf[0].size for leaf in jax.tree.leaves(rows))
+    moments = Recursion(_expected_reading, False).run(batch.settings.system, (), rows, width)[1]
+    return [readings.shaped(part) for part in moments]
 
 
-@in_float64
+def _expected_reading(system: System, carry: tuple[()], row: tuple[Moments, Any]) -> Any:
+    belief, changes = row
+    system = system._replace(**changes)
+    outlook = belief.observe(system)
+    return carry, (outlook.mean, diagonal(outlook.cov) + diagonal(system.noise_cov))
+
+
 def _ahead(
     kf: Configuration,
     past: Readings,
@@ -148,16 +146,16 @@ def _ahead(
     changes: Any,
 ) -> KalmanResult:
     """The filter, run on gaps from where each series ended."""
-    used = kf._model.changed(past_changes)
-    later = {k: used[k][batch.num_steps :] if varies(used[k]) else used[k] for k in past_changes}
+    kf, used = _as_traced(kf, batch, past_changes)
+    later = {k: part[batch.num_steps :] if varies(part) else part for k, part in used.items()}
     stacks({k: part for k, part in later.items() if k not in changes}, 0, num_steps)
-    changes, spreads = later | changes, spreads or ("covs", "prediction_covs")
-    future = past.gaps(num_steps)
+    changes, spreads = later | kf._model.checked(changes), spreads or ("covs", "prediction_covs")
+    future = past.following(num_steps, controls)
     if not past.is_many:
-        return run(kf, future, controls, state, changes, spreads)
+        return run(kf, future, state, changes, spreads)
 
     beliefs = jax.tree.map(lambda a: past.shaped(a)[:, -1], batch.run("belief")[1].belief)
-    whole = bind(kf, future, controls, None, changes, batch.num_steps)
+    whole = bind(kf, future, None, changes, batch.num_steps)
     records = []
     for number in range(len(past.values)):
         span = slice(number * num_steps, (number + 1) * num_steps)
@@ -168,6 +166,17 @@ def _ahead(
         records.append(one.run(*ALWAYS, "means", *spreads)[1])
     record = jax.tree.map(lambda *parts: np.concatenate(parts), *records)
     return _result(future, whole, record, None, _no_further)
+
+
+def _as_traced(kf: Configuration, batch: Batch, changes: Any) -> tuple[Configuration, Any]:
+    """The filter and a call's changes, with each function as it was when `batch` was made."""
+    system, weight = batch.settings.system, batch.settings.weight
+    traced = {name: part for name in FUNCTIONS if callable(part := getattr(system, name))}
+    own = {name: part for name, part in traced.items() if name not in changes}
+    if isinstance(weight, Program):
+        own["weight"] = weight
+    changes = {name: traced.get(name, part) for name, part in changes.items()}
+    return replace(kf, **own) if own else kf, changes
 
 
 def _no_further(*arguments: Any) -> Any:

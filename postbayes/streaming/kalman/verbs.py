@@ -11,19 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from postbayes import progress as bars
-from postbayes.inputs import as_key, in_float64, is_traced, seed_words
+from postbayes.alerts import PostBayesWarning, recorded_warnings
+from postbayes.inputs import in_float64, is_traced, seed_words
 from postbayes.losses.base import LossLike, as_loss
 from postbayes.losses.likelihood import NegLogLikelihood
+from postbayes.results import fitting
 from postbayes.streaming.kalman.configuration import Configuration
-from postbayes.streaming.kalman.engine import Row, opening
+from postbayes.streaming.kalman.engine import opening
 from postbayes.streaming.kalman.model import stacks, varies
 from postbayes.streaming.kalman.noise import COVARIANCES, fit_noise, scaled
-from postbayes.streaming.kalman.readings import Readings, read_controls
+from postbayes.streaming.kalman.readings import Readings
 from postbayes.streaming.kalman.result import KalmanResult
 from postbayes.streaming.kalman.runs import bind, run
-from postbayes.streaming.kalman.scoring import forecasts, total_loss
+from postbayes.streaming.kalman.scoring import concrete_loss, traced_loss
 from postbayes.streaming.kalman.state import FORMAT_VERSION, KalmanInfo, to_state
 from postbayes.streaming.kalman.stepping import Stepper, pure_step
+from postbayes.streaming.series import column_names, row_in_order
 from postbayes.streaming.states import (
     check_state,
     has_tracer,
@@ -36,6 +39,7 @@ from postbayes.tables import read_array
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Filter(Configuration):
+    @fitting
     def filter(
         self,
         y: Any,
@@ -53,7 +57,8 @@ class Filter(Configuration):
             Shaped (steps, sensors), or (steps,) for one sensor, or (series, steps, sensors). NaN
             is a gap, in some sensors or in all.
         controls : array_like, optional
-            A row for each step. For many series, rows that they share or a table for each.
+            A row for each step. For many series, rows that they share or a table for each. Row
+            labels must agree with those of `y`.
         state : optional
             Go on from this state, in place of the initial belief.
         keep_covs : bool
@@ -63,16 +68,17 @@ class Filter(Configuration):
             `control_matrix`. A stack of matrices starts at the first step of `y`.
         """
         spreads = ("covs", "prediction_covs") if keep_covs else ("variances", "prediction_vars")
-        return run(self, y, controls, state, changes, spreads)
+        return run(self, self._read(y, controls), state, self._model.checked(changes), spreads)
 
+    @fitting
     def smooth(self, y: Any, *, controls: Any = None, **changes: Any) -> KalmanResult:
         """The belief at each step given all the readings, for the arguments of `filter`.
 
         It keeps the filter's weights, but places a reset where the rejected readings began.
         """
-        return run(self, y, controls, None, changes, None)
+        return run(self, self._read(y, controls), None, self._model.checked(changes), None)
 
-    @in_float64
+    @fitting
     def fit(
         self, y: Any, *, controls: Any = None, vary: Any = COVARIANCES, progress: bool = True
     ) -> Self:
@@ -82,24 +88,37 @@ class Filter(Configuration):
         diagonal has each variance fitted, and zeros stay 0. A number, or a matrix with
         correlations, is multiplied by one factor. The fit maximises the likelihood of the readings
         that the default filter does not flag, or of all if ``weight=None``. `vary` names the
-        covariances to fit.
+        covariances to fit. If `y` or `controls` is a table of named columns, the copy matches the
+        columns of later tables by those names.
         """
         names = [name for name in COVARIANCES if name in np.atleast_1d(vary)]
         if len(names) != np.size(vary) or not names:
             raise ValueError(f"`vary` must name one or both of {COVARIANCES}; got {vary!r}.")
         judge = replace(self, weight="auto", distance="innovation")
-        batch = bind(judge, Readings.read(y, self._model), controls, None, {})
+        readings = self._read(y, controls)
+        batch = bind(judge, readings, None, {})
         groups = {name: self._variance_groups(name) for name in names}
         least = 5 * sum(labels.max() + 1 for labels in groups.values())
         if (count := np.sum(~np.isnan(batch.rows.y))) < least:
             raise ValueError(f"`y` has {count} readings, and this fit needs {least} or more.")
-        with bars.shown(progress):
+        with bars.shown(progress), recorded_warnings() as found:
             log_factors = fit_noise(batch, self.weight is not None, groups)
         fitted: dict[str, Any] = {}
         for name, factors in log_factors.items():
             cov = getattr(self, name)
             fitted[name] = scaled(cov, factors if cov.ndim else factors[0])
-        return replace(self, **fitted)
+        return replace(
+            self,
+            **fitted,
+            _sensor_names=self._sensor_names or column_names(readings.labels),
+            _control_names=readings.control_names,
+            _warnings=tuple(found),
+        )
+
+    @property
+    def warnings(self) -> tuple[PostBayesWarning, ...]:
+        """Those of the `fit` that made this filter, each with a ``code`` and a ``message``."""
+        return self._warnings
 
     def loss(
         self, y: Any, loss: LossLike | None = None, *, controls: Any = None, seed: Any = 0
@@ -112,29 +131,13 @@ class Filter(Configuration):
         `seed` is for a loss that simulates.
         """
         loss = NegLogLikelihood() if loss is None else as_loss(loss)
-        key = seed if is_traced(seed) else as_key(np.array(seed_words(seed)[:2], np.uint32))
-        readings, given = Readings.read(y, self._model), controls
-        controls = read_controls(given, readings)
-        example = None if controls is None else controls[0, 0]
-        if not self._is_traced(example, readings.values, controls, loss):
-            with jax.enable_x64(True):
-                batch = bind(self, readings, given, None, {})
-                record = batch.run("predictions", "prediction_covs")[1]
-                moments = record.predictions, record.prediction_covs
-                return float(total_loss(loss, batch.rows.y, *moments, key))
-        model, (_, num_steps, m) = self._model, readings.values.shape
-        settings = self._settings(model.parts, example, is_pure=True)
-
-        def of_series(mean: jax.Array, y: jax.Array, controls: Any) -> Any:
-            changes = stacks(model.parts, 0, num_steps) | {"controls": controls}
-            belief = jax.tree.map(jnp.asarray, self._first_belief()).shifted(mean)
-            return forecasts(settings, opening(belief, m), Row(y, changes))
-
-        # In turn, because under `vmap` every step would pay for a reset.
-        series = readings.initial_means(model), readings.values, controls
-        means, covs = jax.lax.map(lambda parts: of_series(*parts), series)
-        rows = readings.values.reshape(-1, m)
-        return total_loss(loss, rows, means.reshape(-1, m), covs.reshape(-1, m, m), key)
+        seed = seed if is_traced(seed) else np.array(seed_words(seed)[:2], np.uint32)
+        readings = self._read(y, controls)
+        arguments = readings.values, readings.controls, loss, seed
+        score = (
+            traced_loss if self._is_traced(readings.first_controls, *arguments) else concrete_loss
+        )
+        return score(self, readings, loss, seed)
 
     def init(self) -> Any:
         """The state before any reading, for `step`."""
@@ -164,9 +167,11 @@ class Filter(Configuration):
         # A transformation that reaches a state reaches its belief.
         if is_usual and () in self._steppers and not (is_traced(state[2]) or is_traced(state[3])):
             return self._steppers[()](state, y, changes)
-        parts = model.changed(changes) if changes else model.parts
+        parts = model.parts | model.checked(changes) if changes else model.parts
         if any(varies(parts[name]) for name in changes):
             raise ValueError("A step takes one matrix, not a stack of them.")
+        y = row_in_order("y", y, self._sensor_names)
+        controls = row_in_order("controls", controls, self._control_names)
         if not self._is_traced(controls, state, y, controls, changes):
             with jax.enable_x64(True):
                 return self._concrete_step(parts, state, y, controls, changes)
@@ -184,6 +189,10 @@ class Filter(Configuration):
         settings, y, now = in_precision((settings, y.ravel(), now | {"controls": controls}), dtype)
         return pure_step(settings, state, y, now)
 
+    def _read(self, y: Any, controls: Any) -> Readings:
+        readings = Readings.read(y, self._model, self._sensor_names)
+        return readings.with_controls(controls, self._control_names)
+
     def _concrete_step(
         self, parts: dict[str, Any], state: Any, y: Any, controls: Any, changes: dict[str, Any]
     ) -> tuple[Any, KalmanInfo]:
@@ -196,7 +205,9 @@ class Filter(Configuration):
         form = tuple((name, np.shape(part)) for name, part in now.items())
         is_fixed = self._is_plain and not any(map(callable, parts.values()))
         if not (is_fixed and form in self._steppers):
-            settings = self._settings(parts, controls, is_pure=False)
+            # Only a step that traces the user's functions waits for other threads' fits.
+            make = self._settings if is_fixed else in_float64(self._settings)
+            settings = make(parts, controls, is_pure=False)
             stepper = Stepper(settings, state, now, self._is_small(settings))
             if not is_fixed:
                 return stepper(state, y, now)
