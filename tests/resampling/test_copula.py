@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -131,3 +132,29 @@ def test_a_quantile_is_never_read_from_too_coarse_a_grid():
         fit.resample([-500, 0.5, 500], **sizes).quantile(0.5)
     with pytest.raises(ValueError, match="set num_samples"):
         fit.resample(500)
+
+
+def test_a_new_length_does_not_compile(compile_log):
+    y = np.random.default_rng(0).normal(size=130)
+    pb.CopulaDensity(rho=0.8).fit(y[:9]).cdf([0, 1])
+    with jax.log_compiles(), compile_log.at_level("WARNING"):
+        pb.CopulaDensity(rho=0.8).fit(y).cdf([0, 1])
+    assert "Compiling" not in compile_log.text
+
+
+def test_learning_in_blocks_equals_replaying_the_rows_before():
+    data = np.random.default_rng(0).normal(size=2 * recursion.BLOCK + 3)
+    log_densities, scores = recursion.learn(data, 0.8)
+    replayed = [recursion.evaluate(data[[i]], scores[:i], 0.8)[0][0] for i in range(len(data))]
+    np.testing.assert_allclose(log_densities, replayed, rtol=1e-10)
+
+
+def test_the_summaries_and_weights():
+    y = pd.Series(np.random.default_rng(0).normal(size=200), range(5, 205), name="height")
+    fit = pb.CopulaDensity(rho=0.8).fit(y.mask(y.index == 7))
+    assert fit.weights[fit.weights < 1].to_dict() == {7: 0}
+    table = fit.summary()
+    np.testing.assert_allclose(fit.cdf(table.fitted), table.index, atol=1e-3)
+    table = fit.resample([-1, 0], num_samples=200, num_steps=500).summary()
+    assert table.index.name == "height"
+    np.testing.assert_allclose(table["mean"], fit.pdf([-1, 0]), rtol=0.05)

@@ -10,10 +10,11 @@ import numpy as np
 
 from postbayes.plot.density import plot_density
 from postbayes.posterior import interval_tails
-from postbayes.results import read_only
+from postbayes.results import Result, read_only
 from postbayes.tables import read_array
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.figure import Figure
 
 COARSE = 0.2
@@ -23,8 +24,8 @@ FAINT = 1e-4
 """A peak below this share of a draw's highest is no mode."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class DensityDraws:
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class DensityDraws(Result):
     """Draws of a whole distribution, from `CopulaFit.resample`.
 
     Attributes
@@ -32,6 +33,8 @@ class DensityDraws:
     grid : numpy.ndarray
     pdf, cdf : numpy.ndarray
         Shaped (draws, points), in the data's units.
+    warnings : tuple of PostBayesWarning
+        Those of the fit.
 
     Examples
     --------
@@ -47,11 +50,16 @@ class DensityDraws:
     _values: np.ndarray
     _name: str
 
-    def __post_init__(self) -> None:
-        read_only((self.grid, self.pdf, self.cdf))
+    def _overview(self) -> tuple[None, list[str]]:
+        return None, [f"DensityDraws: {len(self.pdf)} draws at {len(self.grid)} points"]
 
-    def __repr__(self) -> str:
-        return f"DensityDraws: {len(self.pdf)} draws at {len(self.grid)} points"
+    def summary(self, *, level: float = 0.95) -> pd.DataFrame:
+        """A line for each grid point: the density's mean, median, sd and equal-tailed interval."""
+        import pandas as pd
+
+        pdf = pd.DataFrame(self.pdf, columns=pd.Index(self.grid, name=self._name))
+        ends = {name: pdf.quantile(tail) for name, tail in interval_tails(level).items()}
+        return pd.DataFrame({"mean": pdf.mean(), "median": pdf.median(), "sd": pdf.std(), **ends})
 
     def quantile(self, levels: Any) -> np.ndarray:
         """Each draw's quantiles, with the draws first. The grid must reach far enough for them."""

@@ -15,9 +15,11 @@ from postbayes.devices import in_parallel
 from postbayes.inputs import check_count, check_positive, check_result_size, in_float64, seed_words
 from postbayes.resampling.copula import forward, recursion
 from postbayes.resampling.copula.draws import COARSE, DensityDraws
-from postbayes.tables import read_array
+from postbayes.results import Result, fitting
+from postbayes.tables import Labels, read_array
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.figure import Figure
 
 MIN_ROWS, MAX_ROWS = 3, 20_000
@@ -36,6 +38,7 @@ POINT_MASS = 5
 
 MIN_STEPS, STEPS_PER_ROW = 5000, 10
 GRID_POINTS = 200
+SUMMARY_LEVELS = 0.05, 0.25, 0.5, 0.75, 0.95
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -91,7 +94,7 @@ class CopulaDensity:
         check_count("num_permutations", self.num_permutations, 1, 10_000)
         seed_words(self.seed)
 
-    @in_float64
+    @fitting
     def fit(self, y: Any) -> CopulaFit:
         """Fit one column of numbers, in which NaN marks a missing value.
 
@@ -99,7 +102,8 @@ class CopulaDensity:
         -------
         CopulaFit
         """
-        values = _read_column(y)
+        column, labels = _read_column(y), Labels.of(y)
+        values = _sorted_values(column)
         untied, rng = _untied(values), np.random.default_rng(seed_words(self.seed))
         size = np.abs(untied).max()  # So that the squares cannot overflow.
         center, sd = size * np.mean(untied / size), size * np.std(untied / size)
@@ -111,16 +115,23 @@ class CopulaDensity:
                 "that heavy. Fit a transform of the data, such as their logarithm.",
             )
         orders = [rng.permutation(data) for _ in range(self.num_permutations)]
-        with progress.shown(self.progress):
-            rho = _best_rho(orders) if isinstance(self.rho, str) else float(self.rho)
-            log_densities, scores = _learn(orders, rho)
-        name = str(getattr(y, "name", None) or next(iter(getattr(y, "columns", ["y"]))))
-        score = float(log_densities.mean() - np.log(sd))
-        return CopulaFit(rho, score, self, values, name, center, sd, scores)
+        rho = _best_rho(orders) if isinstance(self.rho, str) else float(self.rho)
+        log_densities, scores = _learn(orders, rho)
+        return CopulaFit(
+            rho=rho,
+            log_score=float(log_densities.mean() - np.log(sd)),
+            weights=labels.on(1.0 * ~np.isnan(column), "weight"),
+            _method=self,
+            _values=values,
+            _name="y" if labels.columns is None else str(labels.columns[0] or "y"),
+            _center=center,
+            _sd=sd,
+            _scores=scores,
+        )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class CopulaFit:
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class CopulaFit(Result):
     """The predictive after all the data, which is also the posterior mean of the density.
 
     Attributes
@@ -128,6 +139,9 @@ class CopulaFit:
     rho : float
     log_score : float
         The mean log density of each observation given those before it, in the data's units.
+    weights : numpy.ndarray or pandas.Series
+        1 for each row, and 0 for a missing one. The density takes no row for an outlier.
+    warnings : tuple of PostBayesWarning
 
     Examples
     --------
@@ -141,6 +155,7 @@ class CopulaFit:
 
     rho: float
     log_score: float
+    weights: Any
     _method: CopulaDensity
     _values: np.ndarray
     _name: str
@@ -148,8 +163,8 @@ class CopulaFit:
     _sd: float
     _scores: np.ndarray
 
-    def __repr__(self) -> str:
-        return f"CopulaFit: {len(self._values)} rows, rho = {self.rho:.3g}"
+    def _overview(self) -> tuple[None, list[str]]:
+        return None, [f"CopulaFit: {len(self._values)} rows, rho = {self.rho:.3g}"]
 
     def pdf(self, grid: Any) -> np.ndarray:
         """The density at each point, in the data's units."""
@@ -163,6 +178,23 @@ class CopulaFit:
         """The probability of a value below each point."""
         return self._at(read_array("grid", grid, gaps=False))[1].reshape(np.shape(grid))[()]
 
+    def summary(self) -> pd.DataFrame:
+        """Five quantiles of the fitted density, beside those of the data.
+
+        `DensityDraws.quantile` gives their uncertainty.
+        """
+        import pandas as pd
+
+        # With few rows, the density's outer quantiles can lie beyond the default grid.
+        wide = self._center + self._sd * np.linspace(-FAR, FAR, GRID_POINTS)
+        grid = np.union1d(self._default_grid(), wide)
+        columns = {
+            "fitted": np.interp(SUMMARY_LEVELS, self.cdf(grid), grid),
+            "data": np.quantile(self._values, SUMMARY_LEVELS),
+        }
+        return pd.DataFrame(columns, pd.Index(SUMMARY_LEVELS, name="quantile"))
+
+    @fitting
     def resample(
         self,
         grid: Any = None,
@@ -218,7 +250,14 @@ class CopulaFit:
             pdfs, cdfs = forward.resample(
                 np.exp(log_pdf) * self._sd, cdf, self.rho, count, shape, source
             )
-        return DensityDraws(points, pdfs / self._sd, cdfs, self._values, self._name)
+        return DensityDraws(
+            grid=points,
+            pdf=pdfs / self._sd,
+            cdf=cdfs,
+            warnings=self.warnings,
+            _values=self._values,
+            _name=self._name,
+        )
 
     def plot(self) -> Figure:
         """Draw the density with its bands, from the default `resample`."""
@@ -242,11 +281,15 @@ class CopulaFit:
 
 
 def _read_column(y: Any) -> np.ndarray:
-    """Sorted, so that the fit does not depend on the order in which the rows came."""
     array = read_array("y", y, gaps=True)
     if array.size != len(array):
         raise ValueError(f"`y` must be one column of numbers; got shape {array.shape}.")
-    values = np.sort(array[~np.isnan(array)])
+    return array.ravel()
+
+
+def _sorted_values(column: np.ndarray) -> np.ndarray:
+    """Sorted, so that the fit does not depend on the order in which the rows came."""
+    values = np.sort(column[~np.isnan(column)])
     if not MIN_ROWS <= len(values) <= MAX_ROWS:
         raise ValueError(f"`y` must hold {MIN_ROWS} to {MAX_ROWS:,} values; got {len(values):,}.")
     if values[0] == values[-1]:
