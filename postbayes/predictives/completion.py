@@ -56,7 +56,7 @@ class Completion:
         if self.imagine is None:
             return real, noise
         imagined = for_each(self.imagine, noise).rows
-        weights = np.full((self.size, self.length), 1 / self.length)
+        weights = jnp.full((self.size, self.length), 1 / self.length)
         return jnp.concatenate([real, imagined], 1), weights
 
     def _urn_weights(self, rng: np.random.Generator) -> np.ndarray:

@@ -30,10 +30,14 @@ def read_data(y: Any, predictive: Any) -> np.ndarray:
             f"got {predictive!r}."
         )
     array = read_array("y", y, gaps=True)
-    rows = array[~np.isnan(array).reshape(len(array), -1).any(1)]
+    rows = array[is_complete(array)]
     if not len(rows):
         raise ValueError("Every row of `y` has a missing value.")
     return rows
+
+
+def is_complete(array: np.ndarray) -> np.ndarray:
+    return ~np.isnan(array).reshape(len(array), -1).any(1)
 
 
 def futures(

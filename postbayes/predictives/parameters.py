@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from postbayes.tables import read_array
 
@@ -15,7 +13,6 @@ from postbayes.tables import read_array
 class Parameters(NamedTuple):
     example: Any
     flat: np.ndarray
-    unflatten: Callable[[Any], Any]
 
     @classmethod
     def of(cls, name: str, given: Any) -> Parameters:
@@ -27,6 +24,14 @@ class Parameters(NamedTuple):
         example = jax.tree.map(read, given, is_leaf=lambda leaf: isinstance(leaf, list))
         if not (leaves := jax.tree.leaves(example)):
             raise ValueError(f"`{name}` must hold at least one number; got {given!r}.")
-        return cls(
-            example, np.concatenate([leaf.ravel() for leaf in leaves]), ravel_pytree(example)[1]
-        )
+        return cls(example, np.concatenate([leaf.ravel() for leaf in leaves]))
+
+    def unflatten(self, points: Any) -> Any:
+        """Flat points along the last axis, in the user's form. NumPy arrays compile nothing."""
+        leaves, tree = jax.tree.flatten(self.example)
+        ends = np.cumsum([leaf.size for leaf in leaves])
+        parts = [
+            points[..., end - leaf.size : end].reshape(points.shape[:-1] + leaf.shape)
+            for leaf, end in zip(leaves, ends, strict=True)
+        ]
+        return jax.tree.unflatten(tree, parts)

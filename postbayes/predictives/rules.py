@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from postbayes.closures import with_views
 from postbayes.compilation import Program
 from postbayes.model.newton import minimize
 from postbayes.predictives.parameters import Parameters
@@ -85,14 +86,14 @@ class Recursive:
             return jax.lax.scan(lambda s, row: (self._step(s, row, 0, None), None), state, rows)[0]
 
         start = Parameters.of("initial", self.initial).example
-        check_rows(self.law(start), y)
+        check_rows(self._law(start), y)
         return Program.trace(run, start, y).run(start, y)
 
     def _law(self, state: Any) -> dist.Distribution:
-        return self.law(state)
+        return with_views(self.law)(state)
 
     def _step(self, state: Any, row: jax.Array, number: Any, key: Any) -> Any:
-        new = self.update(state, row)
+        new = with_views(self.update)(state, row)
         shapes = [jax.tree.map(jnp.shape, each) for each in (state, new)]
         if shapes[0] != shapes[1]:
             raise ValueError(f"`update` must keep the state's form, {shapes[0]}; got {shapes[1]}.")
@@ -163,7 +164,7 @@ class Parametric:
         return found.point, found.factor * len(y) ** 0.5
 
     def _law(self, state: Any) -> dist.Distribution:
-        return self.family(self._parameters.unflatten(state[0]))
+        return with_views(self.family)(self._parameters.unflatten(jnp.asarray(state[0])))
 
     def _log_densities(self, point: jax.Array, rows: Any) -> jax.Array:
         return jax.vmap(self._law((point,)).log_prob)(as_support(self._law((point,)), rows))
@@ -202,7 +203,7 @@ def check_rows(law: Any, y: np.ndarray) -> None:
             f"A row of `y` has shape {y.shape[1:]}, and the law has batch shape {law.batch_shape} "
             f"and event shape {law.event_shape}. It must describe one row: see `.to_event`."
         )
-    if not (is_inside := np.asarray(law.support(y))).all():
+    if not (is_inside := Program.trace(law.support, y).run(y)).all():
         raise ValueError(
             f"`y` holds {y[np.argmin(is_inside)]}, which is outside the law's support."
         )

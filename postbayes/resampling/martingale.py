@@ -13,18 +13,21 @@ from jax.tree_util import Partial
 
 from postbayes import progress as bars
 from postbayes.alerts import warn
+from postbayes.caching import compiled
+from postbayes.closures import with_views
 from postbayes.compilation import Program
 from postbayes.devices import spread
 from postbayes.diagnostics.refitting import as_columns
-from postbayes.inputs import check_count, check_result_size, in_float64, seed_words
+from postbayes.inputs import check_count, check_result_size, seed_words
 from postbayes.plot.posterior import plot_posterior
 from postbayes.posterior import interval_tails, shown_table
 from postbayes.predictives.completion import Completion
-from postbayes.predictives.futures import check_finite, for_each, read_data
+from postbayes.predictives.futures import check_finite, for_each, is_complete, read_data
 from postbayes.predictives.rules import Empirical, Parametric, Recursive
 from postbayes.resampling.minimizer import Minimizer
 from postbayes.resampling.quasi_newton import minimize_each
-from postbayes.results import FOUR_DIGITS, read_only
+from postbayes.results import Result, fitting
+from postbayes.tables import Labels, read_array
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,8 +36,8 @@ if TYPE_CHECKING:
 MANY_FAILED = 0.01
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class MartingalePosterior:
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class MartingalePosterior(Result):
     """Independent draws of a quantity, from `predictive_resampling`.
 
     Attributes
@@ -43,6 +46,10 @@ class MartingalePosterior:
         In the quantity's own form, with the draws first.
     num_steps : int or None
         The observations that each draw imagined. None means infinitely many.
+    weights : numpy.ndarray or pandas.Series
+        1 for each row, and 0 for one that was dropped for a missing value. No row is taken for an
+        outlier: any robustness comes from the loss.
+    warnings : tuple of PostBayesWarning
 
     Examples
     --------
@@ -54,9 +61,7 @@ class MartingalePosterior:
 
     samples: Any
     num_steps: int | None
-
-    def __post_init__(self) -> None:
-        read_only(self.samples)
+    weights: Any
 
     def summary(self, *, level: float = 0.95) -> pd.DataFrame:
         """A line for each number: its mean, median, sd and equal-tailed interval."""
@@ -71,9 +76,9 @@ class MartingalePosterior:
         """Draw each number's distribution and interval."""
         return plot_posterior(self._by_name, {}, {}, {}, {})
 
-    def __repr__(self) -> str:
-        table = shown_table(self.summary()).to_string(float_format=FOUR_DIGITS)
-        return f"MartingalePosterior: {len(jax.tree.leaves(self.samples)[0])} draws\n{table}"
+    def _overview(self) -> tuple[pd.DataFrame, list[str]]:
+        count = len(jax.tree.leaves(self.samples)[0])
+        return shown_table(self.summary()), [f"MartingalePosterior: {count} draws"]
 
     @property
     def _by_name(self) -> dict[str, np.ndarray]:
@@ -81,7 +86,7 @@ class MartingalePosterior:
         return {jax.tree_util.keystr(p, simple=True, separator=".") or "theta": v for p, v in paths}
 
 
-@in_float64
+@fitting
 def predictive_resampling(
     y: Any,
     predictive: Empirical | Parametric | Recursive = Empirical(),  # noqa: B008 (immutable)
@@ -139,7 +144,8 @@ def predictive_resampling(
     >>> round(float(median.samples.mean()), -2)
     900.0
     """
-    rows, rng = read_data(y, predictive), np.random.default_rng(seed_words(seed))
+    data = read_array("y", y, gaps=True)
+    rows, rng = read_data(data, predictive), np.random.default_rng(seed_words(seed))
     check_count("num_samples", num_samples, 2)
     for name, function in (("loss", loss), ("statistic", statistic)):
         if not (function is None or callable(function)):
@@ -171,7 +177,8 @@ def predictive_resampling(
             f"{failed:.0%} of the draws reached no minimum, so do not trust the intervals. The "
             "loss may have none, or be flat at `start`.",
         )
-    return MartingalePosterior(samples, completion.num_steps)
+    weights = Labels.of(y).on(1.0 * is_complete(data), "weight")
+    return MartingalePosterior(samples=samples, num_steps=completion.num_steps, weights=weights)
 
 
 def _sampler(completion: Any, loss: Any, start: Any, statistic: Any) -> tuple[Partial, Any, int]:
@@ -180,11 +187,12 @@ def _sampler(completion: Any, loss: Any, start: Any, statistic: Any) -> tuple[Pa
     if loss:
         minimizer = Minimizer.of(loss, start, rows, length)
         work = Partial(_minima, completion, minimizer.program, minimizer.start, minimizer.axes)
-        return work, minimizer.shaped, minimizer.start.size
+        return work, minimizer.unflatten, minimizer.start.size
     if not statistic:
         width = _size(completion.imagine.output_shapes.limit)
         return Partial(_limits, completion), jax.device_get, width
-    program = Program.trace(statistic, np.zeros((length, *rows.shape[1:])), np.zeros(length))
+    examples = np.zeros((length, *rows.shape[1:])), np.zeros(length)
+    program = Program.trace(with_views(statistic), *examples)
     if completion.num_steps is None and not program.reads_last_argument:
         raise ValueError(
             "`statistic` ignores its weights. The rows stay the same and only their weights vary, "
@@ -195,15 +203,18 @@ def _sampler(completion: Any, loss: Any, start: Any, statistic: Any) -> tuple[Pa
     return Partial(_statistics, completion, program), jax.device_get, width
 
 
+@compiled
 def _minima(completion: Completion, loss: Program, start: Any, axes: Any, noise: Any) -> Any:
     found = minimize_each(loss, start, axes, completion.weighted_rows(noise))
     return found.point, found.is_minimum
 
 
+@compiled
 def _limits(completion: Completion, noise: Any) -> Any:
     return completion.limits(noise), np.ones(completion.size, bool)
 
 
+@compiled
 def _statistics(completion: Completion, statistic: Program, noise: Any) -> Any:
     return for_each(statistic, *completion.weighted_rows(noise)), np.ones(completion.size, bool)
 

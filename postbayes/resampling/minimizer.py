@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes.closures import with_views
 from postbayes.compilation import Program
 from postbayes.predictives.parameters import Parameters
 from postbayes.resampling.quasi_newton import minimize_each
@@ -35,7 +36,7 @@ class Minimizer:
             raise ValueError(f"`start` holds {size:,} numbers, and the limit is {MAX_PARAMETERS}.")
 
         def row_losses(point: jax.Array, rows: jax.Array) -> jax.Array:
-            values = jnp.asarray(loss(rows, parameters.unflatten(point)), float)
+            values = jnp.asarray(with_views(loss)(rows, parameters.unflatten(point)), float)
             if values.shape != rows.shape[:1]:
                 raise ValueError(
                     f"`loss(rows, theta)` must give one value a row, of shape {rows.shape[:1]}; "
@@ -58,13 +59,9 @@ class Minimizer:
         on_real = traced(len(y))
         for _ in range(NUM_RESTARTS):
             scale, axes = _scales(*look.run(point, y))
-            point = np.asarray(minimize_each(on_real.bind(scale), point, axes, real).point[0])
+            point = np.asarray(minimize_each(on_real.bind(scale), point, axes, real).point)[0]
         scale, axes = _scales(*look.run(point, y))
         return cls(traced(length).bind(scale), point, axes, parameters.unflatten)
-
-    def shaped(self, points: np.ndarray) -> Any:
-        """A stack of flat points, in the structure of the user's `start`."""
-        return jax.device_get(jax.vmap(self.unflatten)(points))
 
 
 def _scales(values: np.ndarray, slopes: np.ndarray) -> tuple[float, np.ndarray]:

@@ -130,3 +130,13 @@ def test_natural_slips_in_a_loss_or_a_statistic_are_named():
         pb.predictive_resampling(Y, loss=lambda rows, theta: np.abs(rows - theta))
     with pytest.raises(ValueError, match="first column"):
         pb.predictive_resampling(pd.DataFrame({"a": Y, "b": Y}), loss=lambda rows, t: rows["a"] - t)
+
+
+def test_a_changed_statistic_is_seen():
+    def share(rows, weights):
+        return jnp.sum(weights * (rows >= threshold))
+
+    for threshold in (2, 8):
+        post = pb.predictive_resampling([*range(10), None], statistic=share)
+        assert abs(post.samples.mean() - (1 - threshold / 10)) < 0.02
+    assert post.weights.tolist() == [1] * 10 + [0]
