@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import gc
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,20 +19,34 @@ import jax
 MAX_PROGRAMS: float = 128
 """About a dozen fits' worth, each of a new model or size."""
 
+MAX_MAPPINGS, MIN_PROGRAMS = 30_000, 32
+"""Large programs reach Linux's limit sooner. If we hold only a few, the mappings are not ours."""
+
+MAPPINGS = Path("/proc/self/maps")
+
 
 class _Cache:
     def __init__(self) -> None:
         self.functions: dict[Hashable, Callable[..., Any]] = {}
         self.num_programs = 0
+        self.is_full = False
 
     def add(self, function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def counted(*args: Any, **kwargs: Any) -> Any:
             # JAX runs this body only when it meets new shapes or programs.
-            self.num_programs += 1
+            self._count()
             return function(*args, **kwargs)
 
         return self.functions.setdefault(function, jax.jit(counted, **options))
+
+    def _count(self) -> None:
+        self.num_programs += 1
+        self.is_full = self.num_programs >= MAX_PROGRAMS or (
+            self.num_programs >= MIN_PROGRAMS
+            and MAPPINGS.exists()
+            and MAPPINGS.read_bytes().count(b"\n") > MAX_MAPPINGS
+        )
 
 
 _cache = _Cache()
@@ -42,7 +57,7 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if _cache.num_programs >= MAX_PROGRAMS:
+        if _cache.is_full:
             forget_compiled_code()
         jitted = _cache.functions.get(function) or _cache.add(function, options)
         return jitted(*args, **kwargs)
@@ -51,5 +66,5 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
 
 
 def forget_compiled_code() -> None:
-    _cache.functions, _cache.num_programs = {}, 0
+    _cache.functions, _cache.num_programs, _cache.is_full = {}, 0, False
     gc.collect()  # A compiled function refers to itself, so only this frees it.

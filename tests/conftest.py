@@ -33,6 +33,7 @@ def _little_compiled_code():
 def compile_log(caplog, monkeypatch):
     """The log, for a test that needs what it compiles to be kept."""
     monkeypatch.setattr(caching, "MAX_PROGRAMS", math.inf)
+    monkeypatch.setattr(caching._cache, "is_full", False)
     return caplog
 
 

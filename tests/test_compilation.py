@@ -2,13 +2,17 @@
 
 import jax
 import numpy as np
+import pytest
 
 from postbayes import caching
 from postbayes.compilation import Program
 
 
-def test_compiled_code_is_reused_until_there_is_too_much(monkeypatch):
-    monkeypatch.setattr(caching, "MAX_PROGRAMS", 5)
+@pytest.mark.parametrize("limits", [{"MAX_PROGRAMS": 5}, {"MIN_PROGRAMS": 5, "MAX_MAPPINGS": 2}])
+def test_compiled_code_is_reused_until_there_is_too_much(monkeypatch, tmp_path, limits):
+    (tmp_path / "maps").write_text("one\ntwo\nthree\n")
+    for name, value in {"MAPPINGS": tmp_path / "maps", **limits}.items():
+        monkeypatch.setattr(caching, name, value)
     caching.forget_compiled_code()
     compiled_sizes, users_traces = [], []
 

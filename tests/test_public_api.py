@@ -16,6 +16,7 @@ from types import FunctionType, ModuleType
 import pytest
 
 import postbayes
+from postbayes.results import Result
 
 SNAPSHOT = Path(__file__).with_name("public_api.json")
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -40,6 +41,8 @@ def describe(name, value):
 def describe_class(name, cls):
     # Built-in constructors, and members of other packages' classes, vary with their versions.
     constructors = [f for f in (cls.__init__, cls.__new__) if inspect.isfunction(f)]
+    if issubclass(cls, Result):  # Only a fit makes one.
+        constructors = []
     api = {name: ["class", *(spell(constructors[0], skip=1) if constructors else ())]}
     ours = [base for base in cls.__mro__ if package(base) == package(cls)]
     members = {key: member for base in reversed(ours) for key, member in vars(base).items()}
@@ -196,7 +199,7 @@ def test_classes_are_described_with_their_public_members():
         def __call__(self, y, *, key=None): ...
 
     @dataclasses.dataclass
-    class Result(Base):
+    class Fit(Base):
         mean: float
         _state: int = 0
 

@@ -61,7 +61,6 @@ class Case:
     verbs: tuple = ("weights", "outliers", "summary", "plot")
     is_regression: bool = False
     has_function: bool = False
-    finds_the_outlier: bool = True
     observation: str = "y"
 
     def __repr__(self):
@@ -110,7 +109,8 @@ def on_a_stream(estimator, **options):
 
 ROBUST = {"loss": pb.losses.LogGammaDivergence(0.5)}
 BOUNDED = {"loss": pb.losses.GammaDivergence(0.2)}
-NO_ROWS = {"verbs": ("summary", "plot"), "finds_the_outlier": False}
+NO_ROWS = {"verbs": ("summary", "plot")}
+NO_OUTLIERS = {"verbs": ("weights", "summary", "plot")}
 PARTICLES = {"num_particles": 16, "num_steps": 300, "num_samples": 64}
 
 CASES = [
@@ -161,8 +161,8 @@ CASES = [
         pb.CopulaDensity,
         lambda X, y, unit: pb.CopulaDensity(progress=False).fit(y),
         lambda fit, X: fit.pdf([4.0, 6.0]),
-        lambda fit: np.median(fit.sample(500)),
-        **NO_ROWS,
+        lambda fit: fit.summary().iloc[2, 0],
+        **NO_OUTLIERS,
     ),
     Case(
         pb.predictive_resampling,
@@ -170,6 +170,6 @@ CASES = [
         lambda post, X: post.samples,
         lambda post: post.samples.mean(),
         has_function=True,
-        **NO_ROWS,
+        **NO_OUTLIERS,
     ),
 ]

@@ -62,7 +62,8 @@ def labels_are_honoured(case):
     result = baseline(case)[0]
     if "weights" in case.verbs:
         assert result.weights.index.equals(Y.index)
-        assert Y.index[OUTLIER] in result.outlier_labels or not case.finds_the_outlier
+    if "outliers" in case.verbs:
+        assert Y.index[OUTLIER] in result.outlier_labels
     if case.is_regression:
         assert_as_baseline(case, result, X[["second", "first"]])
         assert_as_baseline(case, result, CONTAINERS["polars"](X[["second", "first"]]))
@@ -76,6 +77,7 @@ def nan_means_missing(case):
     assert case.level(result) == pytest.approx(5, abs=0.7)
     if "weights" in case.verbs:
         assert np.ravel(result.weights)[OUTLIER] == 0
+    if "outliers" in case.verbs:
         assert Y.index[OUTLIER] not in result.outlier_labels
 
 
