@@ -168,6 +168,8 @@ def _pair(key: int | str, clean: Any, extra: Any) -> tuple[Any, Any]:
     old, new = read_numbers(clean), read_numbers(np.array(extra, ndmin=1))
     if old is None or new is None or old.ndim == 0:
         raise ValueError(f"Argument {key!r} must be rows of numbers in `data` and `contaminant`.")
+    if not (old.size and new.size):
+        raise ValueError(f"Argument {key!r} is empty in `data` or `contaminant`.")
     if np.isinf(new).any():
         raise ValueError(f"`contaminant` holds inf for argument {key!r}. Give a finite value.")
     new = new[None] if new.shape == old.shape[1:] else new

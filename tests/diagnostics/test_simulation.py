@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import postbayes as pb
+from postbayes import alerts
 
 coverage = pb.diagnostics.coverage
 QUANTILES = stats.norm.ppf((np.arange(2000) + 0.5) / 2000)
@@ -76,7 +77,10 @@ def test_our_warnings_are_counted_and_others_pass():
 
     def method(y):
         signs.append(y[0] > 0)
-        warnings.warn("doubt", pb.PostBayesWarning if signs[-1] else RuntimeWarning, stacklevel=1)
+        if signs[-1]:
+            alerts.warn("other", "doubt")
+        else:
+            warnings.warn("doubt", RuntimeWarning, stacklevel=1)
         return unit_variance(y)
 
     with pytest.warns(RuntimeWarning) as caught:

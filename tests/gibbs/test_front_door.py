@@ -143,7 +143,7 @@ def test_a_missing_observation_equals_dropping_its_row(gap):
         (X, np.full(30, np.nan), "`y`.* is empty"),
         (X, None, "no data term"),
         (X, Y.astype(str), "not numeric"),
-        (pd.Series(pd.date_range("2020-01-01", periods=30), name="day"), Y, "'day' is not numeric"),
+        (pd.Series(pd.date_range("2020-01-01", periods=30), name="day"), Y, "`x` holds dates"),
         (pd.Series(X), pd.Series(Y)[::-1], "different orders"),
     ],
 )

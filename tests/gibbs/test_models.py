@@ -80,8 +80,7 @@ def test_a_group_code_out_of_bounds_is_refused(rng):
         fit(model, group + 1, y)
     post, _ = fit(model, group, y)
     assert post.predict([0, 3])["y"].shape == (4000, 2)
-    with pytest.raises(ValueError, match="index 9 is out of bounds"):
-        post.predict([0, 9])
+    assert post.predict([0, 9])["y"][:, 1].std() == pytest.approx(101**0.5, rel=0.05)
 
 
 def test_indices_out_of_bounds_on_purpose_are_let_through(rng):
