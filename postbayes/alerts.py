@@ -33,6 +33,7 @@ Code = Literal[
     "point-mass",
     "prior-conflict",
     "processes-differ",
+    "recomputed",
     "rival-mode",
     "simulator",
     "support",

@@ -122,6 +122,14 @@ class Arguments:
         }
 
     @property
+    def categories(self) -> dict[str, Any]:
+        """Those of each categorical column, by its label."""
+        columns = {label: own for label, own in self.pandas.items() if own.ndim == 1}
+        for label, table in self.tables.items():
+            columns |= {f"{label}[{name!r}]": column for name, column in table.items()}
+        return {k: own.cat.categories for k, own in columns.items() if own.dtype == "category"}
+
+    @property
     def plain_arrays(self) -> dict[str, np.ndarray]:
         """Arrays that the model uses whole. A table may have columns that it never reads."""
         return {
@@ -163,18 +171,6 @@ class Arguments:
                         return label
         return None
 
-    def labels_for(self, value: np.ndarray) -> Labels:
-        """The labels of an observed `value`: its own, or else the rows of a table as long."""
-        own = self.labels.get(self.label_of(value) or "", Labels())
-        if own.rows is not None:
-            return own
-        indexes = [each.rows for each in self.labels.values() if each.rows is not None]
-        return Labels(next((index for index in indexes if value.shape[:1] == (len(index),)), None))
-
-    def index_for(self, value: np.ndarray) -> Any:
-        """The row labels of an observed `value`, if it has any."""
-        return self.labels_for(value).rows
-
     def filled(self, value_of: Callable[[Slot], Any]) -> tuple[list[Any], dict[str, Any]]:
         """The positional and the keyword arguments, with a value in each slot."""
 
@@ -210,12 +206,18 @@ class Arguments:
         return tuple(array.tolist()) if slot.is_tuple and form.tables != "arrays" else array.copy()
 
 
-def like_fitted(columns: Mapping[str, Any], form: Form) -> Callable[[str, Any], Any]:
-    """For `Arguments.read`: give a new table the `columns` that the fit had, in their order."""
+def like_fitted(
+    columns: Mapping[str, Any], categories: Mapping[str, Any], form: Form
+) -> Callable[[str, Any], Any]:
+    """For `Arguments.read`: give a new table the fit's `columns`, and their `categories`."""
 
     def adapt(label: str, value: Any) -> Any:
         if label not in columns or value is None:
             return value
+        value = with_fitted_columns(label, value)
+        return _with_categories(label, value, categories) if hasattr(value, "iloc") else value
+
+    def with_fitted_columns(label: str, value: Any) -> Any:
         names, table = columns[label], as_pandas(value, label)
         if table is None:
             return value if form.tables == "arrays" else _as_table(value, names)
@@ -230,6 +232,24 @@ def like_fitted(columns: Mapping[str, Any], form: Form) -> Callable[[str, Any], 
         return value.loc[:, names] if hasattr(value, "dims") else value[names]
 
     return adapt
+
+
+def _with_categories(label: str, table: Any, categories: Mapping[str, Any]) -> Any:
+    """A label keeps the code that it had in the fit, and a new one gets the next free code."""
+    import pandas as pd
+
+    if table.ndim == 2:
+        table = table.copy()
+        for name in table.columns:
+            if (key := f"{label}[{name!r}]") in categories:
+                table[name] = _with_categories(key, table[name], categories)
+        return table
+    if label not in categories:
+        return table
+    known, values = categories[label], table.astype(object)
+    new = [each for each in values.dropna().unique() if each not in known]
+    is_ordered = getattr(table.dtype, "ordered", False)
+    return values.astype(pd.CategoricalDtype([*known, *new], is_ordered))
 
 
 def _as_table(value: Any, names: list[Any] | None) -> Any:

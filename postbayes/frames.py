@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -19,7 +20,20 @@ ARITHMETIC = "add", "sub", "mul", "truediv", "pow", "matmul"
 SUMMARIES = "mean", "std", "var", "sum", "prod", "min", "max", "cumsum", "cumprod", "argmax"
 """An array has these too. pandas takes them by column, skips gaps, and divides by n − 1."""
 
-_uses: ContextVar[set[str] | None] = ContextVar("uses", default=None)
+
+@dataclass
+class Uses:
+    """How a model treated its tables.
+
+    `kinds` has "frame" or "column" if it used one in a way that an array would not. `indexes` are
+    those of the tables and columns that it turned into arrays.
+    """
+
+    kinds: set[str] = field(default_factory=set)
+    indexes: list[Any] = field(default_factory=list)
+
+
+_uses: ContextVar[Uses | None] = ContextVar("uses", default=None)
 
 
 class NotNumericError(ValueError):
@@ -31,9 +45,8 @@ class NotNumericError(ValueError):
 
 
 @contextmanager
-def noted_uses() -> Iterator[set[str]]:
-    """Gains "frame" or "column" if the work inside uses one in a way that an array would not."""
-    uses: set[str] = set()
+def noted_uses() -> Iterator[Uses]:
+    uses = Uses()
     token = _uses.set(uses)
     try:
         yield uses
@@ -49,7 +62,16 @@ def for_model(table: Any) -> Any:
 
 def _note(table: Any) -> None:
     if (uses := _uses.get()) is not None:
-        uses.add("column" if table.ndim == 1 else "frame")
+        uses.kinds.add("column" if table.ndim == 1 else "frame")
+
+
+def _conversion(convert: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (uses := _uses.get()) is not None:
+            uses.indexes.append(self.index)
+        return convert(self, *args, **kwargs)
+
+    return method
 
 
 def _to_jax(table: Any) -> jax.Array:
@@ -118,6 +140,9 @@ def _types() -> tuple[type, type]:
 
     for kind, base in ((Column, pd.Series), (Frame, pd.DataFrame)):
         kind.__jax_array__ = _to_jax  # type: ignore[union-attr]
+        for name in ("to_numpy", "__array__"):
+            setattr(kind, name, _conversion(getattr(base, name)))
+        kind.values = property(_conversion(vars(base)["values"].fget))  # type: ignore[assignment, method-assign]
         for name in ARITHMETIC:
             setattr(kind, f"__{name}__", _arithmetic(base, name))
         for name in SUMMARIES:

@@ -27,6 +27,7 @@ from postbayes.model.bound import Run, evaluate
 from postbayes.model.modes import Candidate
 from postbayes.model.names import element_labels
 from postbayes.model.prediction import Predictor
+from postbayes.model.recomputing import check_not_recomputed
 from postbayes.model.target import Losses, Rates, Target
 from postbayes.plot.posterior import plot_posterior
 from postbayes.results import FOUR_DIGITS, Result
@@ -171,7 +172,12 @@ def _catalog_of(source: Source) -> Catalog:
         notes=tuple(notes),
         seed=source.seed,
         predictor=Predictor(
-            source.method.model, bound.form, bound.params, columns, len(observations)
+            source.method.model,
+            bound.form,
+            bound.params,
+            columns,
+            bound.arguments.categories,
+            len(observations),
         ),
         target=target,
     )
@@ -206,6 +212,7 @@ class Posterior(Result):
     outliers : numpy.ndarray
         The 0-based positions of the rows whose weight is below 0.5. Under a loss that you chose,
         they are the rows that fit worse than 99.9% of their replicates from the fitted model.
+        They count the rows of the observed site, in the order in which the model observes them.
         Rows with several axes give one line of indices each. `outlier_labels` has their labels.
     modes : tuple of Mode
         The peaks that the search found, by falling mass. The chains start at the first.
@@ -375,7 +382,8 @@ class Posterior(Result):
 
         The draws describe the bulk of the data: they hold no outliers. A table's columns are
         matched to the fit's by name. A group whose code lies past the fitted ones gets its effect
-        from the prior, afresh for each draw, and all of its rows share that.
+        from the prior, afresh for each draw, and all of its rows share that. As in NumPyro, a model
+        that standardises its arguments does so afresh, from the new rows.
 
         Parameters
         ----------
@@ -395,6 +403,9 @@ class Posterior(Result):
             if not (args or kwargs) and _needs_arguments(catalog.predictor.model):
                 raise ValueError("The file did not hold the model's arguments, so pass them.")
             arguments = catalog.predictor.read(args, kwargs)
+            if catalog.target is not None:
+                draw = {name: self.samples[name][0] for name in catalog.latents}
+                check_not_recomputed(catalog.target, arguments, draw)
         else:
             arguments = catalog.target.bound.arguments
         # A file of format 1 does not say which sites are latent.

@@ -187,7 +187,7 @@ def influence(post: Any, /, *args: Any, **kwargs: Any) -> Influence:
 
 def _at_new_rows(fitted: Target, args: tuple, kwargs: dict[str, Any]) -> Target:
     bound = fitted.bound
-    adapt = like_fitted(bound.arguments.columns, bound.form)
+    adapt = like_fitted(bound.arguments.columns, bound.arguments.categories, bound.form)
     bound = replace(bound, arguments=Arguments.read(bound.model, args, kwargs, adapt))
     target = Target.inspected(
         *first_that_runs(bound, forms_like(bound.form), lambda b: (b, read_layout(b)))

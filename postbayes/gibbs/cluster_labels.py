@@ -46,6 +46,6 @@ def _for_site(labels: Any, table: Table, name: str) -> np.ndarray:
             f"`clusters` has shape {labels.shape}, and the rows of site {name!r} have shape "
             f"{shape}. Give one label a row or, for several sites, a dict of labels by site."
         )
-    index = target.bound.arguments.index_for(target.start.sites[name].value)
+    index = target.labels(name).rows
     array = matched_to(labels, index, f"the rows of site {name!r}")
     return np.broadcast_to(array.reshape(array.shape + (1,) * (len(shape) - array.ndim)), shape)

@@ -56,7 +56,7 @@ def forms_of(bound: BoundModel) -> list[Form]:
     """Best first. Tables become arrays, unless the model relies on their being tables."""
     arguments, uses = bound.arguments, _uses_of_tables(bound)
     tables: list[Any] = ["pandas"] * bool(arguments.pandas) + ["native"] * bool(arguments.natives)
-    kinds = [*tables, "arrays"] if uses else ["arrays", *tables]
+    kinds: list[Any] = [*tables, "arrays"] if uses else ["arrays", *tables]
     if "frame" in uses:  # As an array it could run, and mean something else.
         kinds.remove("arrays")
     forms = [Form(arrays, kind) for kind in kinds for arrays in _ARRAYS]
@@ -82,7 +82,7 @@ def _uses_of_tables(bound: BoundModel) -> set[str]:
             with suppress(Exception):  # Any real mistake is met again, and then reported.
                 jax.eval_shape(run_once, runner.data)
                 break
-    return uses
+    return uses.kinds
 
 
 def first_that_runs(bound: BoundModel, forms: list[Form], attempt: Callable[[BoundModel], T]) -> T:

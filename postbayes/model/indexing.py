@@ -59,6 +59,16 @@ def first_overrun(program: Program, arguments: Arguments) -> Overrun | None:
     return None
 
 
+def reads_codes_as_given(program: Program, arguments: Arguments) -> bool:
+    """Whether each index is an argument, counted from 0 or 1, and not codes that the model made."""
+    columns = [codes.ravel() for codes in arguments.by_column().values()]
+    indices = [each.ravel() for each in jax.device_get(_checked_reads(program)[1]) if each.ndim]
+    return all(
+        any(np.array_equal(codes - first, index) for codes in columns for first in (0, 1))
+        for index in indices
+    )
+
+
 def reading_steps(program: Program) -> list[Any]:
     """The steps that pick elements of an array by an array of indices."""
     return [step for step in program.code.jaxpr.eqns if _is_plain_read(program.code.jaxpr, step)]

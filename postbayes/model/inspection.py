@@ -21,7 +21,7 @@ from postbayes.model.bound import BoundModel, Layout, Run, evaluate
 from postbayes.model.indexing import check_indices
 from postbayes.model.latents import LOCATION_SCALE
 from postbayes.model.sites import Message
-from postbayes.tables import first_position
+from postbayes.tables import Labels, first_position
 
 RESCUE_DISTANCES = np.geomspace(1e-3, 8, 200)
 """In prior widths, how far to look for a point that explains all rows if the centre does not."""
@@ -135,7 +135,7 @@ def inspect(bound: BoundModel, layout: Layout, program: Program) -> Report:
         if (outside := ~ever_inside[name] & (site.weights > 0)).any():
             position = first_position(outside)
             value = np.atleast_1d(site.value)[position]
-            index = arguments.index_for(site.value)
+            index = arguments.labels.get(arguments.label_of(site.value) or "", Labels()).rows
             row = position if index is None or isinstance(position, tuple) else index[position]
             raise ValueError(
                 f"{_subject(name, site, arguments)} is outside the support of its distribution: "

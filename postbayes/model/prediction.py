@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from postbayes.inputs import as_key, check_result_size, draw_keys
 from postbayes.losses.rows import Rows
 from postbayes.model import binding, latents, sites
 from postbayes.model.bound import BoundModel, Run
-from postbayes.model.indexing import Overrun, first_overrun, reading_steps
+from postbayes.model.indexing import Overrun, first_overrun, reading_steps, reads_codes_as_given
 from postbayes.model.inspection import gaps_in_covariates
 from postbayes.model.params import with_leaves
 from postbayes.tables import Labels, check_same_rows
@@ -36,6 +36,14 @@ NEW_GROUPS = (
 )
 
 
+class _Sizes(NamedTuple):
+    """A site's shape in the fit, as the model now declares it, and as it is given to the model."""
+
+    fitted: tuple[int, ...]
+    declared: tuple[int, ...]
+    used: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Predictor:
     """What a prediction needs of a fit. `form` is None if the fit left no record of it."""
@@ -44,11 +52,12 @@ class Predictor:
     form: Form | None
     params: Mapping[str, Any] | list[np.ndarray]
     columns: Mapping[str, Any]
+    categories: Mapping[str, Any]
     num_observed: int
 
     def read(self, args: tuple, kwargs: Mapping[str, Any]) -> Arguments:
         """New arguments, with their tables' columns matched to the fit's."""
-        labeled, match = set(), like_fitted(self.columns, self.form or Form())
+        labeled, match = set(), like_fitted(self.columns, self.categories, self.form or Form())
 
         def adapt(label: str, value: Any) -> Any:
             if Labels.of(value).rows is not None:
@@ -75,7 +84,11 @@ class Predictor:
 
         start = BoundModel(self.model, arguments, Form())
         forms = binding.forms_like(self.form) if self.form else binding.forms_of(start)
-        bound, program = binding.first_that_runs(start, forms, trace)
+        try:
+            bound, program = binding.first_that_runs(start, forms, trace)
+        except (LookupError, AttributeError) as error:
+            self._check_columns(arguments, error)
+            raise
         if shapes := _shapes_with_new_groups(bound, first):
             program = bound.program(partial(_simulate, shapes), first, keys[0])
         size = sum(aval.size for aval in program.output_shapes.values())
@@ -88,17 +101,35 @@ class Predictor:
                 raise ValueError(gaps_in_covariates(gaps) if gaps else undefined)
         return predictions
 
+    def _check_columns(self, arguments: Arguments, error: Exception) -> None:
+        """Name the column for want of which the model failed, if it did."""
+        for label, table in arguments.tables.items():
+            for name in self.columns.get(label) or ():
+                if name not in table.columns and repr(name) in str(error):
+                    raise ValueError(
+                        f"`{label}` lacks the column {name!r}, which the model reads. If that is "
+                        "the observation, fill it with NaN."
+                    ) from error
+
 
 def _simulate(shapes: Shapes, run: Run, draw: Draw, key: jax.Array) -> dict[str, jax.Array]:
     fitted: dict[str, bool] = {}  # Whether each is inside a scan.
+    declared: Shapes = {}
 
     def supply(site: sites.Message) -> jax.Array | None:
         if site["name"] not in draw:
             return None
         fitted[site["name"]] = "_scan_current_index" in site["infer"]
+        if not fitted[site["name"]]:
+            declared[site["name"]] = latents.site_shape(site)
         return _with_new_groups(site, draw, shapes, jax.random.fold_in(as_key(key), len(fitted)))
 
-    trace, simulated = run(supply, as_key(key)), {}
+    try:
+        trace, simulated = run(supply, as_key(key)), {}
+    except (TypeError, ValueError):
+        for name, shape in declared.items():  # A change of shape is the likely cause.
+            _check_same_shape(name, draw[name].shape, shape)
+        raise
     if not fitted:
         raise ValueError(f"The fit has the sites {list(draw)}, and `model` samples none of them.")
     for number, (name, site) in enumerate(trace.items(), 1):
@@ -118,16 +149,23 @@ def _simulate(shapes: Shapes, run: Run, draw: Draw, key: jax.Array) -> dict[str,
 def _with_new_groups(site: sites.Message, draw: Draw, shapes: Shapes, key: jax.Array) -> jax.Array:
     """The site's fitted values, followed by draws from its prior if it has grown."""
     name, law = site["name"], unwrapped(site["fn"])
-    value, shape = latents.this_step(site, draw[name]), shapes.get(name, latents.site_shape(site))
-    if value.shape == shape:
+    value = latents.this_step(site, draw[name])
+    if (shape := _shape_with_all_groups(site, value, shapes)) == value.shape:
         return value
     num_batch = len(shape) - law.event_dim
-    has_grown = value.ndim == len(shape) and np.less_equal(value.shape, shape).all()
-    if not has_grown or value.shape[num_batch:] != shape[num_batch:]:
+    if value.shape[num_batch:] != shape[num_batch:]:
         _check_same_shape(name, value.shape, shape)
     # Another stream than the one from which NumPyro seeds the unfitted sites.
     fresh = law.expand(shape[:num_batch]).sample(jax.random.fold_in(key, 2**31 - 1))
     return fresh.astype(value.dtype).at[tuple(map(slice, value.shape))].set(value)
+
+
+def _shape_with_all_groups(site: sites.Message, value: Any, shapes: Shapes) -> tuple[int, ...]:
+    """A model that counts the groups in its data declares too few, if some are absent."""
+    shape = shapes.get(site["name"], latents.site_shape(site))
+    if len(shape) != value.ndim:
+        _check_same_shape(site["name"], value.shape, shape)
+    return tuple(map(max, shape, value.shape))
 
 
 def _shapes_with_new_groups(bound: BoundModel, draw: Draw) -> Shapes:
@@ -143,15 +181,16 @@ def _shapes_with_new_groups(bound: BoundModel, draw: Draw) -> Shapes:
                 f"The sites {list(shapes)} cannot take a new group.{NEW_GROUPS}"
             ) from error
         indexed = {n for step in reading_steps(program) for n in _sources(program, step, draw)}
-        for name in taken.keys() - indexed:
-            _check_same_shape(name, taken[name][0], taken[name][1])
+        for name in [name for name, own in taken.items() if own.fitted != own.declared]:
+            if name not in indexed or not reads_codes_as_given(program, bound.arguments):
+                _check_same_shape(name, taken[name].fitted, taken[name].declared)
         if (overrun := first_overrun(program, bound.arguments)) is None:
             return shapes
         size = _needed_size(bound.arguments, overrun)
         grown = {
-            name: tuple(size if each == overrun.size else each for each in taken[name][1])
+            name: tuple(size if each == overrun.size else each for each in taken[name].used)
             for name in _sources(program, overrun.step, draw) & taken.keys()
-            if taken[name][1].count(overrun.size) == 1
+            if taken[name].used.count(overrun.size) == 1
         }
         if not grown or overrun.position < 0:
             raise overrun.error(NEW_GROUPS)
@@ -159,8 +198,8 @@ def _shapes_with_new_groups(bound: BoundModel, draw: Draw) -> Shapes:
     raise ValueError(f"A prediction can have new groups of at most {MAX_FACTORS - 1} kinds.")
 
 
-def _trial(bound: BoundModel, draw: Draw, shapes: Shapes) -> tuple[Program, dict[str, Any]]:
-    """One run that draws nothing, and each fitted site's shape as it was and as it is now."""
+def _trial(bound: BoundModel, draw: Draw, shapes: Shapes) -> tuple[Program, dict[str, _Sizes]]:
+    """One run that draws nothing, and the shapes of each fitted site."""
     taken = {}
 
     def run_once(run: Run, draw: Draw) -> None:
@@ -168,10 +207,10 @@ def _trial(bound: BoundModel, draw: Draw, shapes: Shapes) -> tuple[Program, dict
             if (name := site["name"]) not in draw:
                 return latents.central_value(site)
             value = latents.this_step(site, draw[name])
-            shape = shapes.get(name, latents.site_shape(site))
+            shape = _shape_with_all_groups(site, value, shapes)
             if name in shapes:
                 _check_has_prior(unwrapped(site["fn"]), shape)
-            taken[name] = value.shape, shape
+            taken[name] = _Sizes(value.shape, latents.site_shape(site), shape)
             padding = [(0, new - old) for old, new in zip(value.shape, shape, strict=True)]
             return value if value.shape == shape else jnp.pad(value, padding, mode="edge")
 
@@ -211,5 +250,5 @@ def _check_same_shape(name: str, fitted: tuple[int, ...], wanted: tuple[int, ...
         raise ValueError(
             f"Site {name!r} was fitted with shape {fitted}, and these arguments give it shape "
             f"{wanted}. Keep the numbers of covariates and latent time steps as they were in the "
-            "fit, and let the number of groups only grow."
+            "fit, and code the groups outside the model."
         )

@@ -25,6 +25,7 @@ from postbayes.model.bound import BoundModel, Evaluation, Layout, Run, evaluate
 from postbayes.model.handler import tempered
 from postbayes.model.inspection import Report, inspect, reporter
 from postbayes.model.names import Names, coefficient_names
+from postbayes.model.row_labels import row_labels
 from postbayes.results import PickledByFields
 from postbayes.tables import Labels
 
@@ -53,6 +54,7 @@ class Target(PickledByFields):
 
     `start` reports on the middle of the prior. `checksums` record what the model computed when it
     was read, and `names` holds those of the coefficients that multiply a table's columns.
+    `row_labels` are by site.
     """
 
     bound: BoundModel
@@ -60,6 +62,7 @@ class Target(PickledByFields):
     start: Report
     checksums: np.ndarray
     names: Names
+    row_labels: Mapping[str, Labels]
 
     @classmethod
     def of(
@@ -77,17 +80,25 @@ class Target(PickledByFields):
         return cls.inspected(bound, layout)
 
     @classmethod
-    def inspected(cls, bound: BoundModel, layout: Layout, names: Names | None = None) -> Target:
-        """For a model that is bound already. `names` are looked for unless they are given."""
+    def inspected(
+        cls,
+        bound: BoundModel,
+        layout: Layout,
+        names: Names | None = None,
+        labels: Mapping[str, Labels] | None = None,
+    ) -> Target:
+        """For a model that is bound. Names and labels are sought unless `names` is given."""
         program = reporter(bound, layout)
         start = inspect(bound, layout, program)
         if names is None:
-            check_row_labels(bound.arguments, [site.value for site in start.sites.values()])
+            observations = {name: site.value for name, site in start.sites.items()}
+            check_row_labels(bound.arguments, list(observations.values()))
+            labels = row_labels(bound, observations)
             names = coefficient_names(bound.arguments, layout, program)
         checksums = _checksums(program, layout)
         if program.uses("pure_callback"):  # A NumPy simulator may not repeat itself.
             checksums = np.where(checksums == _checksums(program, layout), checksums, np.nan)
-        target = cls(bound, layout, start, checksums, names)
+        target = cls(bound, layout, start, checksums, names, labels or {})
         vars(target)["reporter"] = program
         return target
 
@@ -100,7 +111,7 @@ class Target(PickledByFields):
 
     def _rebound(self, bound: BoundModel) -> Target:
         with withheld_warnings():  # They are about the data, and this target gave them.
-            return Target.inspected(bound, self.layout, self.names)
+            return Target.inspected(bound, self.layout, self.names, self.row_labels)
 
     def check_unchanged(self) -> None:
         """Refuse to go on if the model now computes something else, as when a global was edited."""
@@ -127,7 +138,7 @@ class Target(PickledByFields):
 
     def labels(self, name: str) -> Labels:
         """Those of a site's rows."""
-        return self.bound.arguments.labels_for(self.start.sites[name].value)
+        return self.row_labels.get(name, Labels())
 
     @cached_property
     def weights(self) -> dict[str, np.ndarray]:

@@ -73,6 +73,7 @@ def read_fields(data: Any, model: Callable[..., Any]) -> tuple[dict[str, Any], C
         about["form"] and Form(*about["form"]),
         [own[f"param_{number}"] for number in range(about["num_params"])],
         {label: code and list(decode_index(code)) for label, code in about["columns"].items()},
+        {label: decode_index(code) for label, code in about["categories"].items()},
         len(observations),
     )
     sizes = data.posterior.sizes
@@ -128,6 +129,7 @@ def _about_format_1(
         "modes": None,
         "form": None,
         "columns": {},
+        "categories": {},
         "num_params": 0,
         "arguments": None,
     }

@@ -212,14 +212,15 @@ def _about_fit(post: Any, catalog: Catalog) -> dict[str, Any]:
 
 def _about_model(catalog: Catalog, has_data: bool) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     predictor, target = catalog.predictor, catalog.target
-    columns, stored = predictor.columns, None
+    columns, categories, stored = predictor.columns, predictor.categories, None
     if target is not None:
         bound = models.without_unread_columns(replace(target.bound, model=predictor.model))
-        columns = bound.arguments.columns
+        columns, categories = bound.arguments.columns, bound.arguments.categories
         stored = models.stored_arguments(bound) if has_data else None
     about = {
         "form": predictor.form,
         "columns": {label: encode_index(names) for label, names in columns.items()},
+        "categories": {label: encode_index(own) for label, own in categories.items()},
         "num_params": len(jax.tree.leaves(predictor.params)),
         "arguments": stored and {"structure": stored.structure, "checksums": stored.checksums},
     }

@@ -97,3 +97,21 @@ def test_the_code_minus_one_is_refused_in_a_prediction(post):
 def test_negative_numbers_that_are_not_codes_are_taken():
     model = indexed(lambda u, g: u[g + 1] + u[-1] * jnp.where(g < 0, g, 0))
     assert Target.of(model, (GROUP - 1, VALUES), {}).num_rows == 90
+
+
+@pytest.mark.parametrize("count", [lambda g: len(np.unique(g)), lambda g: int(g.max()) + 1])
+def test_a_model_that_counts_its_groups_predicts_for_some_of_them(count):
+    post = quick(lambda group, y=None: hierarchy(group, y, count(group)), GROUP, VALUES)
+    means = post.predict([4, 1, 6])["mean"]
+    assert_allclose(means[:, :2], post.samples["effects"][:, [4, 1]])
+    assert means[:, 2].std() > 3
+    assert_allclose(post.predict([1])["mean"], post.samples["effects"][:, [1]])
+
+
+def test_a_model_that_makes_its_own_codes_cannot():
+    def model(group, y=None):
+        labels, codes = np.unique(group, return_inverse=True)
+        hierarchy(codes, y, len(labels))
+
+    with pytest.raises(ValueError, match="code the groups outside the model"):
+        quick(model, GROUP, VALUES).predict([4, 1])

@@ -157,3 +157,55 @@ def test_outliers_can_be_had_by_label():
     post = pb.GibbsPosterior(plane, num_samples=100, progress=False).fit(X, Y + 30 * (Y > 7))
     assert post.outlier_labels.tolist() == ROWS[Y > 7].tolist() != []
     assert pb.diagnostics.influence(post).means.columns.tolist() == post.summary().index.tolist()
+
+
+def with_rows(select):
+    def model(table):
+        sample("y", dist.Normal(sample("a", dist.Normal()), 1), obs=select(table))
+
+    return model
+
+
+TABLE = X.assign(y=Y, count=np.arange(90) % 4)
+BY_AGE, OLD = TABLE.sort_values("age").index, ROWS[X.age > 40]
+
+
+@pytest.mark.parametrize(
+    ("select", "expected"),
+    [
+        (lambda t: t.sort_values("age").y, BY_AGE),
+        (lambda t: t.sort_values("age")["count"].values, BY_AGE),
+        (lambda t: jnp.exp(t.sort_values("age").y.to_numpy()), BY_AGE),
+        (lambda t: t.sort_values("age").reset_index().y, BY_AGE),
+        (lambda t: t.y.values[np.argsort(t.age.values)], BY_AGE),
+        (lambda t: t[t.age > 40].y.values, OLD),
+        (lambda t: np.exp(t.y), ROWS),
+        (lambda t: t["count"].values[np.argsort(t.age.values)], None),
+    ],
+)
+def test_labels_follow_rows_that_the_model_sorts_or_filters(select, expected):
+    rows = Target.of(with_rows(select), (TABLE,), {}).labels("y").rows
+    assert rows is None if expected is None else rows.equals(expected)
+
+
+def test_a_prediction_warns_if_the_model_standardises_the_new_rows():
+    post = quick(lambda X, y=None: plane((X - X.mean()) / X.std(), y), X, Y)
+    with pytest.warns(pb.PostBayesWarning, match="standardises"):
+        post.predict(X[:5])
+
+
+@pytest.mark.filterwarnings("error::postbayes.PostBayesWarning")
+def test_new_rows_get_the_fits_categories():
+    def model(table):
+        effects = sample("effects", dist.Normal(0, 100).expand([3]))
+        sample("y", dist.Normal(effects[table.kind.cat.codes.values], 1), obs=table.y)
+
+    kinds = pd.Categorical(list("zab") * 30, list("zab"))
+    post = quick(model, pd.DataFrame({"kind": kinds, "y": 10.0 * kinds.codes}))
+    new = pd.DataFrame({"kind": ["b", "z", "new"], "y": np.nan})
+    for each in post, pb.Posterior.from_arviz(post.to_arviz(), model):
+        for table in new, new.astype({"kind": "category"}):
+            draws = each.predict(table)["y"]
+            assert_allclose([*draws[:, :2].mean(0), draws[:, 2].std() / 100], [20, 0, 1], atol=0.1)
+    with pytest.raises(ValueError, match="`table` lacks the column 'y'"):
+        post.predict(new[["kind"]])
