@@ -32,7 +32,8 @@ from postbayes.model.estimator import ModelEstimator
 from postbayes.model.freezing import frozen_losses, site_losses, site_rates
 from postbayes.model.predictive import constrain
 from postbayes.model.target import Target
-from postbayes.posterior import Source, describe_modes, describe_rows, reported_loss
+from postbayes.posterior import describe_modes, describe_rows, reported_loss
+from postbayes.source import Source
 
 SHARPENING = 1e4
 

@@ -37,8 +37,9 @@ from postbayes.model.estimator import ModelEstimator
 from postbayes.model.freezing import frozen_losses, site_losses, site_rates
 from postbayes.model.predictive import constrain, unconstrain
 from postbayes.model.target import Target
-from postbayes.posterior import Source, reported_loss
+from postbayes.posterior import reported_loss
 from postbayes.smoothness import check_simulators
+from postbayes.source import Source
 from postbayes.threads import threads_for
 
 AUTO_PARTICLES = 128, 64, 32, 16

@@ -25,7 +25,8 @@ from postbayes.model import sites
 from postbayes.model.estimator import ModelEstimator
 from postbayes.model.predictive import constrain, prior_sampler
 from postbayes.model.target import Target
-from postbayes.posterior import Posterior, Source
+from postbayes.posterior import Posterior
+from postbayes.source import Source
 
 MAX_PARAMETERS = 30
 MIN_ROUND, ROUND_PER_PARAMETER = 2000, 400

@@ -21,9 +21,10 @@ from postbayes.losses.likelihood import NegLogLikelihood, WeightedNegLogLikeliho
 from postbayes.model.freezing import site_rates
 from postbayes.model.predictive import constrain
 from postbayes.model.target import Losses, Rates, Target
-from postbayes.posterior import Findings, Mode, Posterior, Source, as_field, labeled_weights
+from postbayes.posterior import Mode, Posterior, as_field, labeled_weights
 from postbayes.samplers.base import Draws, RunSize, Start
 from postbayes.samplers.nuts import NUTS
+from postbayes.source import Findings, Source
 
 if TYPE_CHECKING:
     from postbayes.gibbs.method import GibbsPosterior

@@ -20,9 +20,10 @@ from postbayes.model import sites
 from postbayes.model.estimator import ModelEstimator
 from postbayes.model.handler import SplitEvents
 from postbayes.model.target import Target
-from postbayes.posterior import Findings, Posterior
+from postbayes.posterior import Posterior
 from postbayes.results import fitting
 from postbayes.samplers.base import Sampler, Start
+from postbayes.source import Findings
 
 
 @dataclass(frozen=True)

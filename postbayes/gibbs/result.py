@@ -14,7 +14,8 @@ from postbayes.gibbs.screening.table import Table, in_blocks
 from postbayes.learning_rates.base import Rule
 from postbayes.learning_rates.trace import row_shares
 from postbayes.model.predictive import constrain
-from postbayes.posterior import Posterior, Source, describe_modes, describe_rows, reported_loss
+from postbayes.posterior import Posterior, describe_modes, describe_rows, reported_loss
+from postbayes.source import Source
 
 
 def as_posterior(attempt: Attempt, method: Any, loss: Any, seed: int) -> Posterior:

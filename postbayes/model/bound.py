@@ -22,6 +22,7 @@ from postbayes.closures import with_views
 from postbayes.compilation import Program
 from postbayes.distributions.scores import BERNOULLI, CATEGORICAL
 from postbayes.frames import NotNumericError
+from postbayes.inputs import is_key
 from postbayes.losses.rows import Rows, multiply
 from postbayes.losses.stand_ins import Lack, lack_of
 from postbayes.model import enumeration, latents, precision, sites
@@ -217,8 +218,9 @@ def read_layout(bound: BoundModel) -> Layout:
         return site_numbers(trace)
 
     program = bound.program(record)
-    # Some clashes of precision show only when the traced steps are applied again.
-    jax.eval_shape(lambda: program())
+    if any(jnp.dtype(each.dtype).itemsize == 4 for each in program.constants if not is_key(each)):
+        # A clash between precisions may show only when the traced steps are applied again.
+        jax.eval_shape(lambda: program())
     if not (layout.data or layout.factors):
         raise ValueError(NO_DATA)
     if not layout.size:

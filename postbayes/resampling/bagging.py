@@ -17,7 +17,8 @@ from postbayes.inputs import check_count, check_positive, check_result_size, see
 from postbayes.model.estimator import ModelEstimator
 from postbayes.model.predictive import constrain
 from postbayes.model.target import Target
-from postbayes.posterior import Posterior, Source
+from postbayes.posterior import Posterior
+from postbayes.source import Source
 
 MANY_DOUBTED = 0.1
 

@@ -32,12 +32,13 @@ from postbayes.model.freezing import frozen_losses, simulated_sites, site_losses
 from postbayes.model.newton import Minimum
 from postbayes.model.predictive import constrain
 from postbayes.model.target import Losses, Target
-from postbayes.posterior import Posterior, Source, describe_rows, reported_loss
+from postbayes.posterior import Posterior, describe_rows, reported_loss
 from postbayes.resampling import stochastic
 from postbayes.resampling.objective import Objective, Resample
 from postbayes.resampling.quasi_newton import Found, minimize_each
 from postbayes.resampling.shared_draws import SharedDraws
 from postbayes.smoothness import check_simulators
+from postbayes.source import Source
 
 MAX_STARTS = 3
 RIVAL_REACH = 5.0

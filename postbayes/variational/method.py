@@ -29,8 +29,9 @@ from postbayes.model.estimator import ModelEstimator
 from postbayes.model.freezing import frozen_losses, site_losses, site_rates
 from postbayes.model.predictive import constrain
 from postbayes.model.target import Target
-from postbayes.posterior import Source, reported_loss
+from postbayes.posterior import reported_loss
 from postbayes.smoothness import check_simulators
+from postbayes.source import Source
 from postbayes.variational import checks, schedule
 from postbayes.variational.params import trained
 from postbayes.variational.result import VariationalPosterior

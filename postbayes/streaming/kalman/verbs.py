@@ -172,9 +172,10 @@ class Filter(Configuration):
             raise ValueError("A step takes one matrix, not a stack of them.")
         y = row_in_order("y", y, self._sensor_names)
         controls = row_in_order("controls", controls, self._control_names)
-        if not self._is_traced(controls, state, y, controls, changes):
+        if not has_tracer(state, y, controls, changes, () if self._is_plain else self):
             with jax.enable_x64(True):
-                return self._concrete_step(parts, state, y, controls, changes)
+                if taken := self._concrete_step(parts, state, y, controls, changes):
+                    return taken
         y, state = 1.0 * jnp.asarray(y), jax.tree.map(jnp.asarray, state)
         if y.size != model.num_sensors:
             raise ValueError(f"`y` must have {model.num_sensors} numbers; got shape {y.shape}.")
@@ -195,7 +196,8 @@ class Filter(Configuration):
 
     def _concrete_step(
         self, parts: dict[str, Any], state: Any, y: Any, controls: Any, changes: dict[str, Any]
-    ) -> tuple[Any, KalmanInfo]:
+    ) -> tuple[Any, KalmanInfo] | None:
+        """None if the user's functions turn out to read something that is being traced."""
         y = read_reading(y, self._model.num_sensors, "sensor")
         now = {name: stack[0] for name, stack in stacks(parts, int(state.time), 1).items()}
         now |= {name: parts[name] for name in changes if not callable(parts[name])}
@@ -208,6 +210,8 @@ class Filter(Configuration):
             # Only a step that traces the user's functions waits for other threads' fits.
             make = self._settings if is_fixed else in_float64(self._settings)
             settings = make(parts, controls, is_pure=False)
+            if has_tracer(settings):
+                return None
             stepper = Stepper(settings, state, now, self._is_small(settings))
             if not is_fixed:
                 return stepper(state, y, now)
