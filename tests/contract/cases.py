@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 
 import jax.numpy as jnp
 import numpy as np
@@ -62,6 +63,7 @@ class Case:
     is_regression: bool = False
     has_function: bool = False
     observation: str = "y"
+    plot: Callable = methodcaller("plot")
 
     def __repr__(self):
         return self.estimator.__name__
@@ -162,6 +164,7 @@ CASES = [
         lambda X, y, unit: pb.CopulaDensity(progress=False).fit(y),
         lambda fit, X: fit.pdf([4.0, 6.0]),
         lambda fit: fit.summary().iloc[2, 0],
+        plot=lambda fit: fit.resample(num_samples=20, num_steps=10).plot(),
         **NO_OUTLIERS,
     ),
     Case(

@@ -101,7 +101,7 @@ def the_verbs_work(case):
     result = baseline(case)[0]
     assert isinstance(result, Result)
     assert isinstance(result.summary(), pd.DataFrame | pd.Series)
-    assert result.plot().axes
+    assert case.plot(result).axes
     plt.close("all")
     assert repr(result).splitlines()[0][:12] in result._repr_html_()
     if "outliers" in case.verbs:
