@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations
 from typing import Any, TypeVar
 
 import jax
@@ -129,6 +130,7 @@ def check_row_labels(arguments: Arguments, observations: list[np.ndarray]) -> No
     Each observed site may have labels of its own, as two samples that are compared do.
     """
     indexes = {k: each.rows for k, each in arguments.labels.items() if each.rows is not None}
+    check_not_shuffled(indexes)
     observed = {arguments.label_of(value) for value in observations}
     lengths = Counter(len(value) for value in observations if value.ndim)
     for length in set(map(len, indexes.values())):
@@ -136,16 +138,20 @@ def check_row_labels(arguments: Arguments, observations: list[np.ndarray]) -> No
         distinct = _distinct(own)
         if len(distinct) == 1 or all(other > length for other in lengths or [0]):
             continue
-        # The observations' labels come first, so that any others are those of no site.
+        # Each site accounts for one set of labels. Any further set belongs to none of them.
         of_sites = _distinct({label: own[label] for label in own if label in observed})
         num_unlabeled = lengths[length] - len(observed & own.keys())
         if len(distinct) > max(1, len(of_sites) + num_unlabeled):
             stray = _distinct(of_sites | own)
             first, *_, last = stray
             check_same_rows({label: own[label] for label in own if label in (first, last)})
-        for label, index in distinct.items():
-            shuffled = {k: other for k, other in distinct.items() if set(other) == set(index)}
-            check_same_rows({label: index} | shuffled)
+
+
+def check_not_shuffled(indexes: dict[str, Any]) -> None:
+    """The same labels in two orders are a mistake, whichever sites the inputs belong to."""
+    for (name, index), (other_name, other) in combinations(_distinct(indexes).items(), 2):
+        if len(index) == len(other) and set(index) == set(other):
+            check_same_rows({name: index, other_name: other})
 
 
 def _distinct(indexes: dict[str, Any]) -> dict[str, Any]:

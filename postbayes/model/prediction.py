@@ -67,6 +67,7 @@ class Predictor:
         arguments = Arguments.read(self.model, args, kwargs, adapt)
         # An array that stands in for a table has no labels that could disagree.
         indexes = {k: own.rows for k, own in arguments.labels.items() if k in labeled}
+        binding.check_not_shuffled(indexes)
         for length in set(map(len, indexes.values())) if self.num_observed < 2 else ():
             check_same_rows({k: index for k, index in indexes.items() if len(index) == length})
         return arguments

@@ -34,7 +34,7 @@ def check_not_recomputed(target: Target, new: Arguments, draw: Mapping[str, Any]
     ):
         return
     try:
-        # Twice over, because a single row has no spread, and its predictor cannot be told apart.
+        # The new rows are doubled, because a predictor is found only where there are several.
         alone = _predictors(target, _joined(target, new, new), draw)
         after = _predictors(target, _joined(target, fitted, new), draw)
     except Exception:  # A model that cannot take both sets of rows is beyond this check.

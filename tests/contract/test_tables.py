@@ -209,3 +209,11 @@ def test_new_rows_get_the_fits_categories():
             assert_allclose([*draws[:, :2].mean(0), draws[:, 2].std() / 100], [20, 0, 1], atol=0.1)
     with pytest.raises(ValueError, match="`table` lacks the column 'y'"):
         post.predict(new[["kind"]])
+
+
+def test_shuffled_labels_are_refused_between_sites_and_between_inputs_about_groups():
+    sizes = pd.Series([1.0, 2, 3], list("abc"))
+    with pytest.raises(ValueError, match="`u` and `v` have the same index in different orders"):
+        Target.of(lambda y, u, v: line(np.ones(90) * (u @ v), y), (Y, sizes, sizes[::-1]), {})
+    with pytest.raises(ValueError, match="different orders"):
+        quick(two_samples, Y[:45], Y[45:]).predict(Y, Y[::-1])
