@@ -101,7 +101,7 @@ def test_params_are_trained_within_their_constraints_and_under_the_fits_loss():
 
     dirty = np.append(VALUES, [60.0] * 3)
     robust = pb.GVI(model, loss=pb.losses.BetaDivergence(0.3), learning_rate=3.0, progress=False)
-    assert quick(model, dirty).params["sd"] == pytest.approx(dirty.std(ddof=1), rel=0.01)
+    assert quick(model, dirty).params["sd"] == pytest.approx(dirty.std(ddof=1), rel=0.002)
     assert robust.fit(dirty).params["sd"] == pytest.approx(VALUES.std(), rel=0.15)
 
 
