@@ -103,7 +103,7 @@ class Program:
             passed = jax.tree.structure([0] * len(first.outvars))
             code.splits[count] = _Code.of(first, passed), _Code.of(second, code.output_tree)
         early, late = code.splits[count]
-        return Program(late, tuple(_call(Program(early, self.constants, self.bound))))
+        return Program(late, tuple(call_compiled(Program(early, self.constants, self.bound))))
 
     def __call__(self, *arguments: Any) -> Any:
         leaves = (*self.bound, *jax.tree.leaves(arguments))
@@ -112,7 +112,7 @@ class Program:
 
     def run(self, *arguments: Any) -> Any:
         """Compile and call, returning NumPy arrays."""
-        return to_host(_call(self, *arguments))
+        return to_host(call_compiled(self, *arguments))
 
     def map(self, *stacks: Any) -> Any:
         """Call on each slice along the first axis, one at a time, returning NumPy arrays."""
@@ -152,7 +152,8 @@ def _traced_again(function: Callable[..., Any], examples: tuple[Any, ...], numbe
 
 
 @compiled
-def _call(program: Program, *arguments: Any) -> Any:
+def call_compiled(program: Program, *arguments: Any) -> Any:
+    """Unlike `Program.run`, it leaves the outputs on the device, and can be differentiated."""
     return program(*arguments)
 
 

@@ -38,7 +38,7 @@ def _check_no_dates(name: str, table: Any) -> None:
             )
 
 
-def column_names(labels: Labels) -> Names:
+def names_to_match(labels: Labels) -> Names:
     """The names by which later data are matched. One column cannot be out of order."""
     if labels.columns is None or list(labels.columns) == list(range(len(labels.columns))):
         return None
@@ -51,6 +51,6 @@ def row_in_order(name: str, row: Any, names: Names) -> Any:
         return row
     if table.ndim == 2:
         return with_columns(name, table, names).to_numpy().squeeze()
-    if column_names(Labels(columns=table.index)) is None:
+    if names_to_match(Labels(columns=table.index)) is None:
         return row
     return with_columns(name, table.to_frame().T, names).to_numpy()[0]

@@ -124,14 +124,5 @@ class Tunable:
         return jax.tree.unflatten(tree, leaves)
 
     def for_tracing(self, numbers: Any) -> Any:
-        """`shape`, reading views of the user's arrays. `with_views` does not look into a kernel."""
-
-        def is_custom(part: Any) -> bool:
-            return type(part) is kernels.Custom
-
-        def viewing(part: Any) -> Any:
-            return (
-                kernels.Custom(with_views(part.function)) if is_custom(part) else with_views(part)
-            )
-
-        return jax.tree.map(viewing, self.shape(numbers), is_leaf=is_custom)
+        """`shape`, reading views of the user's arrays."""
+        return with_views(self.shape(numbers))

@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from postbayes.caching import compiled
-from postbayes.compilation import Program
+from postbayes.compilation import Program, call_compiled
 
 if TYPE_CHECKING:
     from postbayes.conjugate.gp.covariance import Tunable
@@ -39,12 +38,14 @@ class Tiles:
         result = np.zeros((len(a), len(a if b is None else b)))
         for rows, columns, first, second in self._pairs(a, b):
             target = result[rows, columns]
-            tile = np.asarray(_call(self._matrix, numbers, first, second))
+            tile = np.asarray(call_compiled(self._matrix, numbers, first, second))
             target[...] = tile[: len(target), : target.shape[1]]
         return result
 
     def diagonal(self, numbers: np.ndarray, a: np.ndarray) -> np.ndarray:
-        parts = [np.asarray(_call(self._diagonal, numbers, tile)) for _, tile in self._cut(a)]
+        parts = [
+            np.asarray(call_compiled(self._diagonal, numbers, tile)) for _, tile in self._cut(a)
+        ]
         return np.concatenate(parts)[: len(a)]
 
     def pull_back(
@@ -56,13 +57,16 @@ class Tiles:
             tile, given = np.zeros((self.side, self.side)), slopes[rows, columns]
             tile[: len(given), : given.shape[1]] = given
             count = 2 if b is None and rows != columns else 1
-            parts.append(count * np.asarray(_call(self._gradient, tile, numbers, first, second)))
+            parts.append(
+                count * np.asarray(call_compiled(self._gradient, tile, numbers, first, second))
+            )
         return numbers * np.sum(parts, 0)
 
     def pull_back_diagonal(self, numbers: np.ndarray, slopes: Any, a: np.ndarray) -> np.ndarray:
         padded = np.append(slopes, np.zeros(-len(a) % self.side))
         parts = [
-            _call(self._diagonal_gradient, padded[at], numbers, tile) for at, tile in self._cut(a)
+            call_compiled(self._diagonal_gradient, padded[at], numbers, tile)
+            for at, tile in self._cut(a)
         ]
         return numbers * np.sum(parts, 0)
 
@@ -108,8 +112,3 @@ class Tiles:
 def _evaluate(tunable: Tunable, is_scalar: bool, numbers: jax.Array, *tiles: jax.Array) -> Any:
     points = [tile[:, 0] if is_scalar else tile for tile in tiles]
     return numbers[0] * tunable.for_tracing(numbers)(*points)
-
-
-@compiled
-def _call(program: Program, *arguments: Any) -> Any:
-    return program(*arguments)

@@ -25,7 +25,7 @@ from postbayes.streaming.changepoints.engine import (
 )
 from postbayes.streaming.changepoints.result import ChangepointFit, walk_back, walk_forward
 from postbayes.streaming.changepoints.segment import Segment
-from postbayes.streaming.series import Names, column_names, read_series
+from postbayes.streaming.series import Names, names_to_match, read_series
 from postbayes.streaming.states import (
     Packing,
     check_finite_state,
@@ -101,7 +101,7 @@ class ChangepointDetector(Pytree):
         if warmup is None:
             first = self._first_state("y", values)
         else:
-            first = self._warmed_up(warmup, column_names(labels))
+            first = self._warmed_up(warmup, names_to_match(labels))
         if (count := first.scales.shape[1]) != values.shape[1]:
             raise ValueError(f"`warmup` has {count} columns, and `y` has {values.shape[1]}.")
         settings, is_small = self._settings(count, is_pure=False), self._is_small(count)

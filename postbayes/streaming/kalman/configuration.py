@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from postbayes.compilation import Program
 from postbayes.inputs import check_count
 from postbayes.loops import SMALL
 from postbayes.pytree import STATIC, Pytree
-from postbayes.results import read_only
+from postbayes.results import PickledByFields, read_only
 from postbayes.streaming.kalman.engine import Settings
 from postbayes.streaming.kalman.model import MAX_STATES, PARTS, Model, as_part
 from postbayes.streaming.series import Names
@@ -27,7 +27,7 @@ DISTANCES = ("innovation", "noise", "euclidean")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Configuration(Pytree):
+class Configuration(PickledByFields, Pytree):
     transition: Any
     process_cov: Any
     observation: Any
@@ -132,10 +132,6 @@ class Configuration(Pytree):
 
     def _completed(self, settings: Settings) -> Settings:
         return settings
-
-    def __getstate__(self) -> dict[str, Any]:
-        # What is cached holds compiled code.
-        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(read_only(state))

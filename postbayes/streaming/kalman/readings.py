@@ -9,7 +9,7 @@ import numpy as np
 
 from postbayes.inputs import check_result_size, is_traced
 from postbayes.streaming.kalman.model import Model
-from postbayes.streaming.series import Names, column_names, read_series
+from postbayes.streaming.series import Names, names_to_match, read_series
 from postbayes.tables import Labels, check_same_rows
 
 
@@ -51,7 +51,7 @@ class Readings(NamedTuple):
                 )
             xp = jnp if is_traced(values) else np
             values = xp.broadcast_to(values, (lead[0], *values.shape))
-        return self._replace(controls=values, control_names=names or column_names(labels))
+        return self._replace(controls=values, control_names=names or names_to_match(labels))
 
     @property
     def first_controls(self) -> Any:

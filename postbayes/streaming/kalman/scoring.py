@@ -12,9 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from postbayes.caching import compiled
 from postbayes.closures import with_views
-from postbayes.compilation import Program
+from postbayes.compilation import Program, call_compiled
 from postbayes.inputs import as_key, in_float64, is_key, is_traced
 from postbayes.loops import padded_length
 from postbayes.losses.base import Loss
@@ -62,14 +61,9 @@ def concrete_loss(kf: Configuration, readings: Readings, loss: Loss, seed: np.nd
 
 def traced_loss(kf: Configuration, readings: Readings, loss: Loss, seed: Any) -> jax.Array:
     """The same under a transformation. As programs, a bare ``grad`` of it compiles only once."""
-    means, covs = _call(Program.trace(functools.partial(_forecasts, kf, readings)))
+    means, covs = call_compiled(Program.trace(functools.partial(_forecasts, kf, readings)))
     total = functools.partial(_total, loss, readings.values, means, covs, seed)
-    return _call(Program.trace(total))
-
-
-@compiled
-def _call(program: Program) -> Any:
-    return program()
+    return call_compiled(Program.trace(total))
 
 
 def _total(loss: Loss, y: Any, means: jax.Array, covs: jax.Array, seed: Any) -> jax.Array:

@@ -26,7 +26,7 @@ from postbayes.streaming.kalman.runs import bind, run
 from postbayes.streaming.kalman.scoring import concrete_loss, traced_loss
 from postbayes.streaming.kalman.state import FORMAT_VERSION, KalmanInfo, to_state
 from postbayes.streaming.kalman.stepping import Stepper, pure_step
-from postbayes.streaming.series import column_names, row_in_order
+from postbayes.streaming.series import names_to_match, row_in_order
 from postbayes.streaming.states import (
     check_state,
     has_tracer,
@@ -110,7 +110,7 @@ class Filter(Configuration):
         return replace(
             self,
             **fitted,
-            _sensor_names=self._sensor_names or column_names(readings.labels),
+            _sensor_names=self._sensor_names or names_to_match(readings.labels),
             _control_names=readings.control_names,
             _warnings=tuple(found),
         )
